@@ -1,0 +1,76 @@
+"""What a device can do. Each `*_obstacle` gives the reason a feature cannot run, or None."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+
+class Unavailable(RuntimeError):
+    """An optimisation cannot be applied here. The message is the reason."""
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(iter(model.state_dict().values())).device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def architecture(device: torch.device) -> str:
+    """The instruction set that compiled code is built for."""
+    if device.type == "cuda":
+        return "sm_{}{}".format(*capability(device))
+    return f"{platform.machine()}-{torch.backends.cpu.get_cpu_capability()}".lower()
+
+
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def kernel_obstacle(device: torch.device) -> str | None:
+    """Off the GPU the kernels' torch references run, and need nothing."""
+    if device.type != "cuda":
+        return None
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not _has_compiler("CC", "gcc", "clang"):
+        return "Triton needs a C compiler, and none was found"
+    return _older_than((7, 0), "Triton", device)
+
+
+def fp8_obstacle(device: torch.device) -> str | None:
+    return kernel_obstacle(device) or _older_than((8, 9), "FP8", device)
+
+
+def aoti_obstacle(device: torch.device) -> str | None:
+    if not _has_compiler("CXX", "g++", "clang++"):
+        return "no C++ compiler was found"
+    return kernel_obstacle(device)
+
+
+def bfloat16_obstacle(device: torch.device) -> str | None:
+    return _older_than((8, 0), "BF16", device)
+
+
+def dependent_launch_obstacle(device: torch.device) -> str | None:
+    return _older_than((9, 0), "dependent launch", device) if device.type == "cuda" else "there is no GPU"
+
+
+def _older_than(needed: tuple[int, int], feature: str, device: torch.device) -> str | None:
+    if device.type != "cuda" or capability(device) >= needed:
+        return None
+    return "{} needs compute capability {}.{}, and this GPU has {}.{}".format(feature, *needed, *capability(device))
+
+
+def _has_compiler(variable: str, *defaults: str) -> bool:
+    chosen = os.environ.get(variable)
+    return any(shutil.which(name) for name in ([chosen] if chosen else defaults))

@@ -1,0 +1,27 @@
+"""The fused operations. On a GPU each is one Triton kernel; elsewhere its torch reference runs.
+
+Triton is imported only when a GPU tensor arrives, because CPU builds of torch come without it.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+from torch import Tensor
+
+from optim.kernels import reference
+
+MAX_SAMPLED = 4096
+"""The largest vocabulary that the sampling kernel holds in one block."""
+
+
+def for_tensor(x: Tensor) -> ModuleType:
+    """The module that has the functions of `reference` for the device of `x`."""
+    return _gpu() if x.is_cuda else reference
+
+
+@cache
+def _gpu() -> ModuleType:
+    return import_module("optim.kernels.gpu")

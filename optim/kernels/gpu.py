@@ -1,0 +1,7 @@
+"""The Triton twin of each function in `reference`."""
+
+from optim.kernels.attention import attend
+from optim.kernels.matvec import final_norm, matvec
+from optim.kernels.sampler import sample
+
+__all__ = ["attend", "final_norm", "matvec", "sample"]

@@ -1,0 +1,56 @@
+"""The eight forms of a model under `fp8`, `fusion` and `aoti`, each built when first asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic
+
+from optim import hardware, tally
+from optim.clone import M
+from optim.compiler import aoti
+from optim.fusion import fuse
+from optim.options import Options
+from optim.quantise import fp8
+from optim.store import Store
+
+
+class Variants(Generic[M]):
+    """`variants[options]` is the model under those options; with all three off it is the original itself.
+
+    A transform that cannot run here is left out, and the tally says why on every request that asks for it.
+    `transforms` replaces the default for a switch, as in `fusion=my_fuse`.
+    """
+
+    def __init__(self, model: M, store: Store | None = None, **transforms: Callable[[M], M]) -> None:
+        self.original = model
+        self._transforms: dict[str, Callable[[M], M]] = {
+            "fp8": fp8,
+            "fusion": fuse,
+            "aoti": lambda module: aoti(module, store=store),
+            **transforms,
+        }
+        self._built: dict[tuple[str, ...], tuple[M | str, tally.Cost]] = {}
+
+    def __getitem__(self, options: Options) -> M:
+        model = self.original
+        applied: tuple[str, ...] = ()
+        for name in self._transforms:
+            if not getattr(options, name):
+                continue
+            key = (*applied, name)
+            if key not in self._built:
+                with tally.setup("transform") as cost:
+                    self._built[key] = (self._attempt(name, model), cost)
+            outcome, cost = self._built[key]
+            tally.use(cost)
+            if isinstance(outcome, str):
+                tally.skip(name, outcome)
+            else:
+                model, applied = outcome, key
+        return model
+
+    def _attempt(self, name: str, model: M) -> M | str:
+        try:
+            return self._transforms[name](model)
+        except hardware.Unavailable as reason:
+            return str(reason)

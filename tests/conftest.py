@@ -1,0 +1,47 @@
+import json
+import os
+
+import pytest
+import torch
+
+from optim import Options
+from tests.oracle.cases import FIXTURES
+from tests.oracle.checkpoint import write_checkpoint
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+
+
+def pytest_configure(config):
+    # Packages are keyed on the code, so keeping them between runs is safe, and saves minutes.
+    os.environ.setdefault("ZEROSTREAM_PACKAGES", str(config.rootpath / ".pytest_cache" / "aoti"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _quiet_torch():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def tuned(device):
+    """What engages on this device without waiting for a compiler."""
+    return Options.parse("fp8,fusion,steady_graph,predictor_graph" if device.type == "cuda" else "fusion")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoints(tmp_path_factory):
+    """Folders in the published layout, by size. Their metadata does not say `seeded`."""
+    layouts = {size: json.loads((FIXTURES / f"qwen3-tts-{size}.json").read_text()) for size in ("0b6", "1b7")}
+    return {size: write_checkpoint(tmp_path_factory.mktemp(size), layout) for size, layout in layouts.items()}

@@ -1,0 +1,27 @@
+import dataclasses
+
+import pytest
+
+from optim import SWITCHES, Options
+
+
+def test_every_combination_survives_a_round_trip_through_text():
+    combinations = Options.combinations()
+    assert len(set(combinations)) == 32
+    assert [Options.parse(str(options)) for options in combinations] == combinations
+
+
+def test_parsing_forgives_case_spacing_and_order():
+    assert Options.parse(" Fusion, FP8 ,") == Options(fp8=True, fusion=True)
+    assert Options.parse("all").names == list(SWITCHES)
+
+
+@pytest.mark.parametrize("text", ["fp4", "all,fp8", "none,aoti"])
+def test_an_unknown_or_contradictory_switch_is_refused(text):
+    with pytest.raises(ValueError, match="Unknown switch"):
+        Options.parse(text)
+
+
+def test_options_are_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Options().fp8 = True

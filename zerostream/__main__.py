@@ -1,0 +1,3 @@
+from zerostream.cli import main
+
+raise SystemExit(main())

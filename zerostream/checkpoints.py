@@ -1,0 +1,136 @@
+"""Finding a checkpoint, and reading it strictly."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from optim.clone import M, clone
+from zerostream.errors import CheckpointError, DownloadError
+
+Layout = dict[str, dict[str, tuple[int, ...]]]
+"""For each of a module's tensors, the names and shapes of the checkpoint tensors that are concatenated into it."""
+
+Reader = Callable[[str, tuple[int, ...]], Tensor]
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, or a hub repository at a revision."""
+
+    name: str
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, model: str, pinned: Mapping[str, str]) -> Source:
+        """Read `FOLDER`, `ID` or `ID@REVISION`. An id in `pinned` gets the revision given there."""
+        if model and Path(model).expanduser().is_dir():
+            return cls(model)
+        if not HUB_ID.fullmatch(model):
+            raise CheckpointError(f"The model {model!r} is not a folder, a hub id (owner/name) or a seeded model.")
+        name, _, revision = model.partition("@")
+        return cls(name, revision or pinned.get(name, "main"))
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The folder, with the files that match `patterns` downloaded into it."""
+        if self.revision is None:
+            return Path(self.name).expanduser()
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns)))
+        except Exception as error:  # the hub client raises OSError, ValueError, RuntimeError and its HTTP library's own
+            lines = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+            cause = lines[0].rstrip(".").removesuffix(": None")[:200]
+            raise DownloadError(f"{self.name} is not a local folder and could not be downloaded: {cause}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object.")
+    return content
+
+
+class Weights:
+    """The tensors of `model.safetensors` in a folder, or of the shards that its index lists."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        index = folder / "model.safetensors.index.json"
+        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        files = [_open(folder / name) for name in sorted(names)]
+        self._holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+        self.seeded = any((file.metadata() or {}).get("weights") == "seeded" for file in files)
+
+    def fill(self, module: M, layout: Layout, unused: str = "") -> M:
+        """Load `module`. Every tensor must be in `layout`, with that shape, or match the pattern `unused`."""
+        wanted = {name for sources in layout.values() for name in sources}
+        extra = {name for name in self._holders.keys() - wanted if not re.fullmatch(unused, name)}
+        for problem, names in (("lacks", wanted - self._holders.keys()), ("has the unexpected", extra)):
+            if names:
+                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                raise CheckpointError(f"The checkpoint in {self.folder} {problem} tensor {min(names)}{others}.")
+        return fill(module, layout, self._read)
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor: Tensor = self._holders[name].get_tensor(name)
+        if tensor.shape != shape:
+            raise CheckpointError(f"{name} in {self.folder} has shape {list(tensor.shape)}, not {list(shape)}.")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise CheckpointError(f"{name} in {self.folder} is {tensor.dtype}: quantised weights are not supported.")
+        return tensor
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise CheckpointError(f"The weight file {path} is missing.")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or corrupt ({error}). Download it again.") from error
+
+
+def fill(module: M, layout: Layout, read: Reader) -> M:
+    """Give a module that was built on the meta device its tensors."""
+    tensors = {}
+    for name, sources in layout.items():
+        parts = [read(source, shape) for source, shape in sources.items()]
+        tensors[name] = parts[0] if len(parts) == 1 else torch.cat(parts)
+    module.load_state_dict(tensors, assign=True)
+    return module.requires_grad_(False).eval()
+
+
+def renamed(module: nn.Module, rename: Callable[[str], str]) -> Layout:
+    """The layout of a module whose tensors each come from one checkpoint tensor."""
+    return {name: {rename(name): tuple(tensor.shape)} for name, tensor in module.state_dict().items()}
+
+
+def nested(layout: Layout, attribute: str, prefix: str) -> Layout:
+    """The layout of a child module, as its parent sees it."""
+    return {
+        f"{attribute}.{name}": {f"{prefix}.{source}": shape for source, shape in sources.items()}
+        for name, sources in layout.items()
+    }
+
+
+def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
+    """A copy on `device`. The original stays on the host, where a forked worker or another precision can use it."""
+    copy = clone(module)
+    copy.load_state_dict({name: held.to(device).to(dtype) for name, held in module.state_dict().items()}, assign=True)
+    return copy

@@ -1,0 +1,29 @@
+"""The `zerostream` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from zerostream.cli import commands
+from zerostream.cli.arguments import build_parser
+from zerostream.errors import ZerostreamError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    run = {
+        "serve": commands.serve,
+        "compare": commands.compare,
+        "ablate": commands.ablate,
+        "report": commands.show_report,
+    }.get(args.command, commands.stream)
+    try:
+        run(args)
+    except ZerostreamError as error:
+        print(f"zerostream: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("zerostream: stopped.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,141 @@
+"""What each command does. Results go to standard output; progress goes to standard error."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from zerostream.catalogue import WORKLOADS, load_catalogue
+from zerostream.checkpoints import Source, read_json
+from zerostream.cli.arguments import EXHAUSTIVE_SECONDS
+from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs, report
+from zerostream.compare.budget import DEFAULT_SECONDS
+from zerostream.compare.jobs import ALL, applicable
+from zerostream.compare.tables import duration, markdown
+from zerostream.errors import RequestError
+from zerostream.receipt import Receipt
+from zerostream.runner import Delivery, default_options
+from zerostream.seeded import SEEDED_MODELS
+from zerostream.worker import Job, Status, Stream, Worker
+from zerostream.workload import Request, Workload
+
+
+def stream(args: Namespace) -> None:
+    workload, request = _prepare(args)
+    chunks = []
+    for event in _events(workload, Stream(args.workload, request, args.use or default_options()), args):
+        if isinstance(event, Delivery):
+            chunks.append(event.chunk)
+            if not (args.out or args.json):
+                print(workload.join([event.chunk]), end="", flush=True)
+        else:
+            receipt: Receipt = event
+    if args.out:
+        _write(args.out, workload.join(chunks))
+    if args.json:
+        print(json.dumps(receipt.to_json()))
+    else:
+        print(args.out or "", flush=True)
+        _say(*_describe(receipt, workload))
+
+
+def compare(args: Namespace) -> None:
+    workload, request = _prepare(args)
+    job = Compare(args.workload, request, args.a, args.b, DEFAULT_SECONDS if args.budget is None else args.budget)
+    for event in _events(workload, job, args):
+        if not isinstance(event, Outputs):
+            _publish(event, args)
+        elif args.out:
+            _write(args.out.with_suffix(f".a{args.out.suffix}"), event.a)
+            _write(args.out.with_suffix(f".b{args.out.suffix}"), event.b)
+
+
+def ablate(args: Namespace) -> None:
+    workload, request = _prepare(args)
+    usual = EXHAUSTIVE_SECONDS if args.all else DEFAULT_SECONDS
+    switches = applicable(args.use or ALL, workload)
+    job = Ablate(args.workload, request, switches, args.all, usual if args.budget is None else args.budget)
+    *_, final = _events(workload, job, args)
+    _publish(final, args)
+
+
+def show_report(args: Namespace) -> None:
+    print(markdown(report.load(args.file)), end="")
+
+
+def serve(args: Namespace) -> None:
+    from zerostream import ui
+
+    shared = dict.fromkeys(_tabs_for(args.model), args.model)
+    catalogue = load_catalogue({name: getattr(args, f"{name}_model") or shared.get(name) for name in WORKLOADS})
+    worker = Worker(catalogue.workloads, args.dtype)
+    presets = ui.Presets(args.use, args.seed, args.temperature)
+    ui.launch(catalogue, lambda job: ui.relay(worker, job), presets, server_name=args.host, server_port=args.port)
+
+
+def _tabs_for(model: str | None) -> list[str]:
+    if model is None or model in SEEDED_MODELS:
+        return list(WORKLOADS)
+    config = read_json(Source.parse(model, {}).fetch(["config.json"]) / "config.json")
+    return ["speech" if config.get("model_type") == "qwen3_tts" else "text"]
+
+
+def _prepare(args: Namespace) -> tuple[Workload, Request]:
+    """Check everything that can be checked before the weights are read."""
+    for path in (args.out, getattr(args, "report", None)):
+        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise RequestError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
+    create, default = WORKLOADS[args.workload]
+    workload = create(default if args.model is None else args.model)
+    fields = inspect.signature(workload.request).parameters
+    return workload, workload.request(**{name: getattr(args, name) for name in fields})
+
+
+def _events(workload: Workload, job: Job, args: Namespace) -> Iterator[Any]:
+    """The job's results. Its progress is printed, each line once."""
+    workload.load()
+    said = set()
+    with closing(Worker({job.workload: workload}, args.dtype).run(job)) as events:
+        for event in events:
+            if not isinstance(event, Status):
+                yield event
+            elif event.message not in said:
+                said.add(event.message)
+                _say(event.message)
+
+
+def _publish(result: Comparison | Ablation, args: Namespace) -> None:
+    print(result.dumps() if args.json else markdown(result), end="")
+    if args.report:
+        _write(args.report, result.dumps())
+
+
+def _describe(receipt: Receipt, workload: Workload) -> Iterator[str]:
+    speed = f"{receipt.steps_per_second:.1f} a second"
+    if workload.step_seconds:
+        speed += f", {receipt.steps_per_second * workload.step_seconds:.3g}x real time"
+    first = "" if receipt.first_chunk_ms is None else f"; first chunk in {duration(receipt.first_chunk_ms)}"
+    yield f"{receipt.steps} {workload.step_name}s ({speed}){first}; set-up {duration(receipt.setup_ms)}"
+    yield f"{receipt.device}, {receipt.dtype}, {receipt.weights} weights, seed {receipt.seed}"
+    yield f"stop: {receipt.stop_reason}"
+    yield f"engaged: {', '.join(receipt.engaged) or 'none'}"
+    yield from (f"skipped {name}: {reason}" for name, reason in receipt.skipped.items())
+    yield from receipt.notes
+
+
+def _write(path: Path, content: str | bytes) -> None:
+    try:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _say(*lines: str) -> None:
+    print(*lines, sep="\n", file=sys.stderr, flush=True)

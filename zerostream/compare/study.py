@@ -1,0 +1,215 @@
+"""Measuring several sets of switches on one request, within a budget.
+
+The methods that run the model are generators: they yield progress, and `Step`s at which the worker can cancel.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from datetime import date
+from importlib import metadata
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from optim import Options, ab, hardware
+from zerostream.compare.budget import MIN_STEPS, Budget, Pace
+from zerostream.compare.report import Arm, Context
+from zerostream.fidelity import Fidelity
+from zerostream.receipt import by_kind
+from zerostream.runner import Delivery, Run, Runner
+from zerostream.worker import Status
+from zerostream.workload import Chunk, Request, Step, Trace
+
+T = TypeVar("T")
+Working = Generator[Any, None, T]
+
+MIN_ROUNDS, MAX_ROUNDS = 4, 12
+MAX_STEPS = 128
+"""For timed runs. More rounds narrow the interval; longer runs hardly do."""
+
+
+class Study:
+    """The first of `arms` is the reference. An arm may appear twice."""
+
+    def __init__(self, runner: Runner, request: Request, arms: Sequence[Options], seconds: float) -> None:
+        self.runner, self.request, self.arms = runner, request, arms
+        self.workload, self.budget = runner.workload, Budget(seconds)
+        self.paces: list[Pace] = []
+        self.launches: list[dict[str, tuple[int, int]]] = []
+        self.fidelities: list[Fidelity] = []
+        self.floor: Fidelity | None = None
+        self.timed: list[list[Run]] = [[] for _ in arms]
+
+    def probe(self) -> Working[None]:
+        """Two short runs of each arm: one pays for its set-up and counts its launches, one finds its pace."""
+        for index, options in enumerate(self.arms):
+            yield self._status(f"Setting up {index + 1} of {len(self.arms)}")
+            self.launches.append({})
+            yield from self._run(self._fixed(MIN_STEPS), options, launches=self.launches[-1])
+            self.paces.append((yield from self._pace(options)))
+
+    def sample(self, share: float) -> Working[list[tuple[Run, list[Chunk]]]]:
+        """Each arm's own output, as a visitor would get it."""
+        request = replace(self.request, max_steps=self._fit("the outputs", self.request.max_steps, share, self.paces))
+        samples = []
+        for options in self.arms:
+            yield self._status("Making the outputs")
+            chunks: list[Chunk] = []
+            samples.append(((yield from self._run(request, options, chunks)), chunks))
+        if all(run.receipt.steps < request.max_steps for run, _ in samples) and request != self.request:
+            self.budget.notes.pop()  # both ended by themselves, so nothing was cut
+        return samples
+
+    def check_fidelity(self, share: float) -> Working[None]:
+        """Force every arm along the first one's choices, and all-off too, in both precisions, for the floor."""
+        floor_runs = self.paces[:1] if self.arms[0] == Options() else [(yield from self._pace(Options()))] * 2
+        wanted = min(self.workload.fidelity_steps, self.request.max_steps)
+        request = self._fixed(self._fit("the fidelity runs", wanted, share, self.paces + floor_runs))
+        yield self._status("Measuring fidelity")
+        reference = plain = self._trace(self.runner, request, self.arms[0], None)
+        for index, options in enumerate(self.arms):
+            yield Step()
+            trace = self._trace(self.runner, request, options, reference) if index else reference
+            self.fidelities.append(self.runner.engine.fidelity(reference, trace))
+        yield self._status("Measuring the BF16 floor")
+        if self.arms[0] != Options():
+            plain = self._trace(self.runner, request, Options(), reference)
+        self.floor = self._floor(request, plain)
+
+    def time_rounds(self) -> Working[None]:
+        """Run every arm in turn, forwards then backwards. Yields None after each round from the second on."""
+        wanted = min(MAX_STEPS, self.request.max_steps)
+        request = self._fixed(self._fit("the timed runs", wanted, 0.8, self.paces * MIN_ROUNDS))
+        # Libraries choose their algorithms when they first see a shape, which must not land on one arm.
+        quickest = min(range(len(self.arms)), key=lambda index: self.paces[index].step_ms)
+        yield from self._run(request, self.arms[quickest])
+        for done in range(MAX_ROUNDS):
+            if done >= MIN_ROUNDS and done % 2 == 0:
+                two_rounds = sum(run.receipt.run_ms for runs in self.timed for run in runs[-2:]) / 1e3
+                if self.budget.left < 1.15 * two_rounds:
+                    return
+            yield self._status(f"Timing round {done + 1}")
+            for index in ab.turn_order(range(len(self.arms)), done):
+                run = yield from self._run(request, self.arms[index])
+                if run.tally.paid:
+                    run = yield from self._run(request, self.arms[index])
+                self.timed[index].append(run)
+            if done:
+                yield None
+
+    def arm(self, index: int) -> Arm:
+        runs = self.timed[index]
+        last = runs[-1].receipt
+        gaps = np.concatenate([np.diff(run.step_times) for run in runs])
+        counted = [self.launches[index][name] for name in self.workload.step_functions if name in self.launches[index]]
+        kernels, launches = map(sum, zip(*counted, strict=True)) if counted else (None, None)
+        typical = sorted(runs, key=_streaming_ms)[len(runs) // 2]
+        return Arm(
+            switches=str(self.arms[index]),
+            engaged=last.engaged,
+            skipped=last.skipped,
+            speedup=ab.speedup(*([_streaming_ms(run) for run in arm] for arm in (self.timed[0], runs))),
+            steps_per_second=round(statistics.median(map(_rate, runs)), 3),
+            first_chunk_ms=round(statistics.median(run.arrivals[0][0] for run in runs), 2),
+            step_p50_ms=round(float(np.percentile(gaps, 50)), 3),
+            step_p95_ms=round(float(np.percentile(gaps, 95)), 3),
+            peak_memory_mb=last.peak_memory_mb,
+            kernels_per_step=kernels,
+            launches_per_step=launches,
+            setup=by_kind(cost for cost in runs[-1].tally.used if cost.kind != "upload"),
+            streaming_ms=[round(_streaming_ms(run), 4) for run in runs],
+            arrivals=[(round(ms, 2), steps) for ms, steps in typical.arrivals],
+            fidelity=self.fidelities[index],
+        )
+
+    def context(self) -> Context:
+        receipt = self.timed[0][-1].receipt
+        return Context(
+            workload=receipt.workload,
+            model=receipt.model,
+            weights=receipt.weights,
+            device=receipt.device,
+            dtype=receipt.dtype,
+            seed=receipt.seed,
+            date=date.today().isoformat(),
+            versions=versions(),
+            step_name=self.workload.step_name,
+            step_seconds=self.workload.step_seconds,
+            steps=receipt.steps,
+            rounds=len(self.timed[0]),
+            budget_seconds=self.budget.seconds,
+            used_seconds=round(self.budget.used, 2),
+            notes=self.budget.summary(),
+        )
+
+    def _floor(self, request: Request, plain: Trace) -> Fidelity | None:
+        placement = self.runner.placement
+        if reason := hardware.bfloat16_obstacle(placement.device):
+            self.budget.notes.append(f"There is no BF16 floor: {reason}.")
+            return None
+        other = "float32" if placement.dtype == "bfloat16" else "bfloat16"
+        try:
+            twin = Runner(self.workload, replace(placement, dtype=other), self.runner.store)
+            traces = {placement.dtype: plain, other: self._trace(twin, request, Options(), plain)}
+        except torch.OutOfMemoryError:
+            self.budget.notes.append(f"There is no BF16 floor: the GPU has no room for a {other} copy of the model.")
+            return None
+        return self.runner.engine.fidelity(traces["float32"], traces["bfloat16"])
+
+    def _trace(self, runner: Runner, request: Request, options: Options, forced: Trace | None) -> Trace:
+        with self.runner.new_tally().active() as counted:
+            trace = runner.engine.trace(request, options, forced)
+        self.budget.excuse(counted)
+        return trace
+
+    def _run(
+        self,
+        request: Request,
+        options: Options,
+        chunks: list[Chunk] | None = None,
+        launches: dict[str, tuple[int, int]] | None = None,
+    ) -> Working[Run]:
+        def keep(delivery: Delivery) -> Step:
+            if chunks is not None:
+                chunks.append(delivery.chunk)
+            return Step()
+
+        counted = self.runner.new_tally()
+        counted.launches = launches
+        run = yield from self.runner.run(request, options, counted, deliver=keep)
+        self.budget.excuse(counted)
+        return run
+
+    def _pace(self, options: Options) -> Working[Pace]:
+        run = yield from self._run(self._fixed(MIN_STEPS), options)
+        return Pace(run.arrivals[0][0], 1e3 / _rate(run))
+
+    def _fixed(self, steps: int) -> Request:
+        return replace(self.request, max_steps=steps, fixed_length=True)
+
+    def _fit(self, what: str, wanted: int, share: float, runs: Sequence[Pace]) -> int:
+        return self.budget.fit(what, wanted, self.workload.step_name, share, runs)
+
+    def _status(self, message: str) -> Status:
+        return Status(f"{message}…", min(1.0, self.budget.used / self.budget.seconds))
+
+
+def _streaming_ms(run: Run) -> float:
+    return run.arrivals[-1][0] - run.arrivals[0][0]
+
+
+def _rate(run: Run) -> float:
+    """Steps a second after the first chunk."""
+    return (run.arrivals[-1][1] - run.arrivals[0][1]) / _streaming_ms(run) * 1e3
+
+
+def versions() -> dict[str, str]:
+    found = {"torch": str(torch.__version__)}
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+        found.update({package.name: package.version for package in metadata.distributions(name="triton")})
+    return found

@@ -1,0 +1,174 @@
+"""A report as plain sentences and tables, which the Markdown and the page both render."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from optim import Options, Speedup
+from zerostream.compare.report import Ablation, Arm, Comparison, Context, Report
+from zerostream.compare.verdicts import snippet
+from zerostream.fidelity import Fidelity
+
+ABSENT = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    detail: bool = False
+    """The page folds it away."""
+
+
+def headline(report: Comparison | Ablation) -> str:
+    if isinstance(report, Ablation):
+        return f"Winning set{'' if report.complete else ' so far'}: {spaced(report.winner)}"
+    return f"B is {report.speedup}" if report.speedup.detectable else f"A against B: {report.speedup}"
+
+
+def provenance(context: Context) -> str:
+    weights = "trained weights" if context.weights == "trained" else "seeded random weights"
+    versions = ", ".join(f"{name} {version}" for name, version in context.versions.items())
+    return (
+        f"{context.model}, {weights}, {context.dtype}, on {context.device} ({versions}), {context.date}. "
+        f"{context.rounds} rounds of {context.steps} {context.step_name}s, seed {context.seed}, "
+        f"in {context.used_seconds:.1f} s of a {context.budget_seconds:g} s budget."
+    )
+
+
+def notes(report: Report) -> list[str]:
+    found = [f"{name} was skipped: {why}." for arm in report.arms for name, why in arm.skipped.items()]
+    found += [
+        f"Fidelity is outside its limit for {spaced(arm.switches)}."
+        for arm in report.arms
+        if not arm.fidelity.acceptable
+    ]
+    if report.context.weights != "trained":
+        found.append("The weights are random, so fidelity shows numerical agreement and not quality.")
+    return list(dict.fromkeys([*found, *report.context.notes]))
+
+
+def tables(report: Comparison | Ablation) -> list[Table]:
+    if isinstance(report, Comparison):
+        return [_side_by_side(report), *_fidelity_tables("B against A", report.fidelity, report.floor)]
+    everything = report.arms[-1]
+    fidelity = _fidelity_tables(f"{spaced(everything.switches)} against none", everything.fidelity, report.floor)
+    return [effects_table(report), *fidelity, arms_table(report)]
+
+
+def effects_table(report: Ablation) -> Table:
+    rows = [
+        [e.switch, ratio(e.alone), ratio(e.in_all), fidelity_cost(e.fidelity), e.verdict, e.reason]
+        for e in report.effects
+    ]
+    return Table("Verdicts", ["Switch", "Added alone", "Within all-on", "Fidelity cost", "Verdict", "Why"], rows)
+
+
+def arms_table(report: Report) -> Table:
+    columns = _measures(report.context)
+    rows = [
+        [
+            spaced(arm.switches),
+            ratio(arm.speedup),
+            *(show(arm) for show in columns.values()),
+            fidelity_cost(arm.fidelity),
+        ]
+        for arm in sorted(report.arms, key=lambda arm: -arm.speedup.ratio)
+    ]
+    return Table(f"All {len(rows)} sets", ["Switches", "Speed-up", *columns, "Fidelity cost"], rows, detail=True)
+
+
+def _side_by_side(report: Comparison) -> Table:
+    a, b = report.arms[:2]
+    steps, unit = report.break_even_steps, report.context.step_name
+    rows = [
+        ["Engaged", *(", ".join(arm.engaged) or "none" for arm in (a, b))],
+        *([label, show(a), show(b)] for label, show in _measures(report.context).items()),
+        [
+            "Set-up breaks even",
+            "",
+            "not detectably" if steps is None else f"after {steps:,} {unit}s" if steps else "at once",
+        ],
+    ]
+    return Table("Speed and cost", ["", f"A: {spaced(a.switches)}", f"B: {spaced(b.switches)}"], rows)
+
+
+def _measures(context: Context) -> dict[str, Callable[[Arm], str]]:
+    seconds = context.step_seconds
+    real_time: dict[str, Callable[[Arm], str]] = {}
+    if seconds:
+        real_time["Real time"] = lambda arm: f"{arm.steps_per_second * seconds:.3g}×"
+    return {
+        f"{context.step_name.capitalize()}s a second": lambda arm: f"{arm.steps_per_second:,.1f}",
+        **real_time,
+        "First chunk": lambda arm: duration(arm.first_chunk_ms),
+        "Step p50 / p95": lambda arm: f"{duration(arm.step_p50_ms)} / {duration(arm.step_p95_ms)}",
+        "Peak GPU memory": lambda arm: _optional(arm.peak_memory_mb, "{:,.0f} MB"),
+        "Kernels / launches a step": lambda arm: " / ".join(
+            _optional(count, "{:,}") for count in (arm.kernels_per_step, arm.launches_per_step)
+        ),
+        "Set-up": lambda arm: duration(arm.setup_ms),
+    }
+
+
+def _fidelity_tables(label: str, fidelity: Fidelity, floor: Fidelity | None) -> list[Table]:
+    header = ["Mean KL", "p99 KL", "Top-1 agreement"]
+
+    def cells(found: Fidelity) -> list[str]:
+        return [_optional(found.kl, "{:.2g}"), _optional(found.kl_p99, "{:.2g}"), _optional(found.top1, "{:.1%}")]
+
+    rows = [[label, *cells(fidelity)], *([["Floor: BF16 against float32", *cells(floor)]] if floor else [])]
+    found = [Table(f"Fidelity, over {fidelity.steps} teacher-forced steps", ["", *header], rows)]
+    if fidelity.codebooks:
+        floors = dict(enumerate(floor.codebooks if floor else []))
+        rows = [
+            [str(index), *cells(book), _optional(floors[index].kl if index in floors else None, "{:.2g}")]
+            for index, book in enumerate(fidelity.codebooks)
+        ]
+        found.append(Table("Fidelity by codebook", ["Codebook", *header, "Floor KL"], rows, detail=True))
+    return found
+
+
+def fidelity_cost(fidelity: Fidelity) -> str:
+    return _optional(fidelity.kl, "KL {:.2g}")
+
+
+def ratio(speedup: Speedup) -> str:
+    return f"{speedup.ratio:#.3g}× ({speedup.low:#.3g}–{speedup.high:#.3g})"
+
+
+def duration(ms: float) -> str:
+    return f"{ms / 1e3:.1f} s" if ms >= 999.5 else f"{ms:.3g} ms"
+
+
+def spaced(switches: str) -> str:
+    return switches.replace(",", ", ")
+
+
+def _optional(value: float | None, template: str) -> str:
+    return ABSENT if value is None else template.format(value)
+
+
+def markdown_table(table: Table) -> str:
+    lines = [table.header, ["---"] * len(table.header), *table.rows]
+    return "\n".join("| " + " | ".join(map(_escaped, line)) + " |" for line in lines)
+
+
+def markdown(report: Comparison | Ablation) -> str:
+    parts = [f"## {_escaped(headline(report))}", f"Measured with {_escaped(provenance(report.context))}"]
+    for table in tables(report):
+        parts += [f"### {_escaped(table.title)}", markdown_table(table)]
+    if isinstance(report, Ablation):
+        parts.append(f"```python\n{snippet(Options.parse(report.winner))}\n```")
+    if listed := notes(report):
+        parts.append("\n".join(f"- {_escaped(note)}" for note in listed))
+    return "\n\n".join(parts) + "\n"
+
+
+def _escaped(text: str) -> str:
+    """A report's text stays text: one line, with no markup or control characters of its own."""
+    line = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"[\\`*\[\]<>|&#]|(?<!\w)_|_(?!\w)", lambda match: "\\" + match[0], line)

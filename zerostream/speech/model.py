@@ -1,0 +1,87 @@
+"""The talker, which draws a frame's first code, and the predictor, which draws the other 15."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from optim import Decoder, KVCache, Sampler
+from zerostream.checkpoints import Layout, nested, renamed
+from zerostream.speech.config import CODEBOOKS, SpeechConfig
+from zerostream.speech.prompt import SILENT
+
+PUBLISHED_NAMES = {
+    "text_table": "talker.model.text_embedding.weight",
+    "text_in": "talker.text_projection.linear_fc1",
+    "text_out": "talker.text_projection.linear_fc2",
+    "first_table": "talker.model.codec_embedding.weight",
+    "first_head": "talker.codec_head",
+    "to_predictor": "talker.code_predictor.small_to_mtp_projection",
+}
+
+
+class SpeechModel(nn.Module):
+    """Tables are read by indexing, which tolerates the sampler's INVALID token where `nn.Embedding` would not."""
+
+    def __init__(self, config: SpeechConfig) -> None:
+        super().__init__()
+        width, inner, self.codebook_size = config.talker.width, config.predictor.width, config.codec.codebook_size
+        self.text_table = nn.Parameter(torch.empty(config.text_vocabulary, config.text_width))
+        self.text_in = nn.Linear(config.text_width, config.text_width)
+        self.text_out = nn.Linear(config.text_width, width)
+
+        self.first_table = nn.Parameter(torch.empty(config.talker_vocabulary, width))
+        self.talker = Decoder(config.talker)
+        self.first_head = nn.Linear(width, config.talker_vocabulary, bias=False)
+        self.first_sampler = Sampler(config.talker_vocabulary)
+
+        # The 15 tables and the 15 heads, each set end to end.
+        self.rest_tables = nn.Parameter(torch.empty((CODEBOOKS - 1) * self.codebook_size, width))
+        self.to_predictor = nn.Identity() if width == inner else nn.Linear(width, inner)
+        self.predictor = Decoder(config.predictor)
+        self.rest_heads = nn.Parameter(torch.empty((CODEBOOKS - 1) * self.codebook_size, inner))
+        self.rest_sampler = Sampler(self.codebook_size)
+
+    def embed_text(self, ids: Tensor) -> Tensor:
+        return self.text_out(F.silu(self.text_in(self.text_table[ids])))
+
+    def embed_prompt(self, text_ids: Tensor, codec_ids: Tensor) -> Tensor:
+        """Each row [T, H] is a text vector plus, unless its id is SILENT, a codec vector."""
+        return self.embed_text(text_ids) + self.first_table[codec_ids] * (codec_ids != SILENT)[:, None]
+
+    def embed_frames(self, codes: Tensor) -> Tensor:
+        """`codes` [F, 16] to the talker's input [F, H]."""
+        starts = torch.arange(0, len(self.rest_tables), self.codebook_size, device=codes.device)
+        return torch.cat((self.first_table[codes[:, :1]], self.rest_tables[codes[:, 1:] + starts]), dim=1).sum(dim=1)
+
+    def predict(
+        self, hidden: Tensor, first: Tensor, noise: Tensor, settings: Tensor, cache: KVCache
+    ) -> tuple[Tensor, Tensor]:
+        """From the talker's `hidden` [1, H] and `first` code [1], a frame's codes [16] and logits [15, V]."""
+        tables = self.rest_tables.split(self.codebook_size)
+        codes, logits = [first], []
+        for index, head in enumerate(self.rest_heads.split(self.codebook_size)):
+            if index == 0:
+                state = self.predictor.prefill(self.to_predictor(torch.cat((hidden, self.first_table[first]))), cache)
+            else:
+                state = self.predictor.step(self.to_predictor(tables[index - 1][codes[-1]]), cache)
+            logits.append(F.linear(state, head))
+            codes.append(self.rest_sampler(logits[-1], noise[index], settings))
+        return torch.cat(codes), torch.cat(logits)
+
+    def checkpoint_layout(self) -> Layout:
+        def published(name: str) -> str:
+            part, dot, leaf = name.partition(".")
+            return PUBLISHED_NAMES.get(part, part) + dot + leaf
+
+        def stacked(pattern: str, whole: Tensor) -> dict[str, tuple[int, ...]]:
+            return {pattern.format(index): (self.codebook_size, whole.shape[1]) for index in range(CODEBOOKS - 1)}
+
+        return {
+            **renamed(self, published),
+            **nested(self.talker.checkpoint_layout(), "talker", "talker.model"),
+            **nested(self.predictor.checkpoint_layout(), "predictor", "talker.code_predictor.model"),
+            "rest_tables": stacked("talker.code_predictor.model.codec_embedding.{}.weight", self.rest_tables),
+            "rest_heads": stacked("talker.code_predictor.lm_head.{}.weight", self.rest_heads),
+        }

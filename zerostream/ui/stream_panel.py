@@ -1,0 +1,80 @@
+"""The Stream panel: switches, the live output and the receipt."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from optim import SWITCHES, Options
+from zerostream.runner import default_options
+from zerostream.ui.bridge import GpuCall, checking
+from zerostream.ui.streaming import messages
+from zerostream.ui.tab import Fields, Tab, asset
+from zerostream.ui.views import receipt_html
+from zerostream.worker import Stream
+
+EXPLANATIONS = {
+    "aoti": "Compiles one block ahead of time; every layer runs it.",
+    "fp8": "Keeps the linears' weights in 8 bits: half the bytes to read.",
+    "fusion": "Folds each residual add and norm into its neighbours' kernels.",
+    "steady_graph": "Replays each fixed-shape step as one CUDA graph.",
+    "predictor_graph": "Replays the 15-step codebook loop as one CUDA graph.",
+}
+
+
+def build(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
+    workload = tab.workload
+    with gr.Row():
+        start = gr.Button(tab.verb, variant="primary", scale=3)
+        stop = gr.Button("Stop", scale=1)
+    live = gr.HTML(
+        {},
+        html_template=asset("live.html").replace("<!-- output -->", tab.output_html),
+        js_on_load=asset(tab.script) + asset("live.js"),
+        elem_id=f"{workload.name}-live",
+        apply_default_css=False,
+        step_name=workload.step_name,
+        step_seconds=workload.step_seconds or 0,
+        autoplay=workload.weights == "trained",
+    )
+    switches = _switches(tab)
+    receipt = gr.HTML(elem_id=f"{workload.name}-receipt", apply_default_css=False)
+
+    def run(values: dict[Any, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
+        with checking():
+            request = tab.request({name: values[field] for name, field in fields.items()})
+        options = Options(**{name: bool(values[box]) for name, box in switches.items()})
+        # The browser may see only the newest of several values, so each holds all messages so far.
+        # Gradio sends just the difference.
+        run_id, sent = uuid.uuid4().hex, [{"type": "status", "message": "Waiting for the GPU…"}]
+        yield {"run": run_id, "messages": list(sent)}, ""
+        for message in messages(tab, gpu, Stream(workload.name, request, options)):
+            sent.append(message)
+            shown = receipt_html(message["receipt"]) if message["type"] == "receipt" else ""
+            yield {"run": run_id, "messages": list(sent)}, shown
+
+    def tell(event: str) -> str:
+        return f"() => document.querySelector('#{live.elem_id} .zs-live').dispatchEvent(new Event('{event}'))"
+
+    inputs: set[Any] = {*fields.values(), *switches.values()}
+    running = start.click(run, inputs, [live, receipt], api_visibility="private", show_progress="hidden")
+    running.failure(None, js=tell("zs-failed"), api_visibility="private")
+    stop.click(None, js=tell("zs-stop"), cancels=[running], api_visibility="private")
+
+
+def _switches(tab: Tab) -> dict[str, gr.Checkbox]:
+    chosen, inapplicable = tab.presets.use or default_options(), tab.workload.inapplicable
+    with gr.Row(elem_classes="zs-switches"):
+        return {
+            name: gr.Checkbox(
+                getattr(chosen, name) and name not in inapplicable,
+                label=name,
+                info=f"It {inapplicable[name]}." if name in inapplicable else EXPLANATIONS[name],
+                interactive=name not in inapplicable,
+                min_width=130,
+            )
+            for name in SWITCHES
+        }

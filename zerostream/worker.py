@@ -1,0 +1,105 @@
+"""The worker: one thread that owns all GPU state and takes jobs in turn."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+import torch
+
+from optim import Options, Store
+from zerostream.errors import RunError
+from zerostream.runner import Placement, Runner
+from zerostream.workload import Request, Step, Workload
+
+SETUP_MESSAGES = {
+    "upload": "Preparing the model…",
+    "kernel": "Preparing Triton kernels…",
+    "compile": "Compiling an AOTI package. This happens once and can take a minute…",
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    """A line of progress, with the share of the job that is done where that is known."""
+
+    message: str
+    done: float | None = None
+
+
+class Job(Protocol):
+    """Plain data that says what to do with a workload."""
+
+    @property
+    def workload(self) -> str: ...
+
+    def run(self, runner: Runner) -> Generator[Any, None, None]: ...
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Serve one request: yields a `Delivery` for each chunk, then the `Receipt`."""
+
+    workload: str
+    request: Request
+    options: Options
+
+    def run(self, runner: Runner) -> Generator[Any, None, None]:
+        run = yield from runner.run(self.request, self.options)
+        yield run.receipt
+
+
+class Worker:
+    """Jobs run whole, one after another, so they can share caches and graphs.
+
+    They run on one lasting thread because Gradio moves a generator between threads, while grad mode, CUDA
+    streams and cuDNN's plans belong to a thread. A slow reader never holds the GPU up.
+    """
+
+    def __init__(self, workloads: Mapping[str, Workload], dtype: str | None = None, store: Store | None = None) -> None:
+        self.workloads, self.dtype, self.store = workloads, dtype, store or Store()
+        self._runners: dict[str, Runner] = {}
+        self._threads: dict[int, ThreadPoolExecutor] = {}
+
+    def run(self, job: Job) -> Generator[Any, None, None]:
+        """The job's events. Closing the generator cancels the job at its next step."""
+        events: SimpleQueue[Any] = SimpleQueue()
+        cancelled = threading.Event()
+        # Threads do not survive a fork, so each ZeroGPU process starts its own.
+        thread = self._threads.setdefault(os.getpid(), ThreadPoolExecutor(1, "zerostream-gpu"))
+        future = thread.submit(self._serve, job, events, cancelled)
+        future.add_done_callback(lambda _: events.put(None))
+        try:
+            while (event := events.get()) is not None:
+                yield event
+            future.result()
+        finally:
+            cancelled.set()
+
+    @torch.no_grad()
+    def _serve(self, job: Job, events: SimpleQueue[Any], cancelled: threading.Event) -> None:
+        def announce(kind: str) -> None:
+            if kind in SETUP_MESSAGES:
+                events.put(Status(SETUP_MESSAGES[kind]))
+
+        if cancelled.is_set():
+            return
+        if job.workload not in self._runners:
+            self._runners[job.workload] = Runner(self.workloads[job.workload], Placement.choose(self.dtype), self.store)
+        runner = self._runners[job.workload]
+        runner.on_setup = announce
+        try:
+            with closing(job.run(runner)) as running:
+                for event in running:
+                    if cancelled.is_set():
+                        return
+                    if not isinstance(event, Step):
+                        events.put(event)
+        except torch.OutOfMemoryError as error:
+            raise RunError(f"The GPU has too little free memory for {runner.workload.model}.") from error
