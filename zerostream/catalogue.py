@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from zerostream import speech, text
-from zerostream.errors import DownloadError
+from zerostream.errors import RequestError
+from zerostream.kind import say
+from zerostream.kinds import KINDS
 from zerostream.workload import Workload
-
-WORKLOADS: dict[str, tuple[Callable[[str], Workload], str]] = {
-    "speech": (speech.Speech, speech.DEFAULT_MODEL),
-    "text": (text.Text, text.DEFAULT_MODEL),
-}
 
 
 @dataclass
@@ -25,29 +20,29 @@ class Catalogue:
     """For each workload that runs on seeded weights in place of those asked for, the cause."""
 
 
-def load_catalogue(models: Mapping[str, str | None] | None = None) -> Catalogue:
-    """Load each workload's model: the one in `models`, else `$ZEROSTREAM_<NAME>_MODEL`, else its default.
+def served_models(setting: str | None = None) -> dict[str, str | None]:
+    """Read `NAME[=MODEL],...`, by default from `$ZEROSTREAM_MODELS`. With no setting, every workload is served.
 
-    One that cannot be downloaded is replaced by seeded weights, so that the app still starts.
-    A checkpoint that is damaged or unsupported is an error.
+    A name given twice gets its models joined by commas, which speech offers in its picker.
     """
-    catalogue = Catalogue()
-    for number, (name, (create, default)) in enumerate(WORKLOADS.items(), 1):
-        model = (models or {}).get(name) or os.environ.get(f"ZEROSTREAM_{name.upper()}_MODEL") or default
-        _say(f"[{number}/{len(WORKLOADS)}] Loading {name}: {model}")
+    chosen: dict[str, list[str]] = {}
+    for entry in filter(str.strip, (setting or os.environ.get("ZEROSTREAM_MODELS", "")).split(",")):
+        name, _, model = map(str.strip, entry.partition("="))
+        if name not in KINDS:
+            raise RequestError(f"Unknown workload {name!r} in the list of models: choose from {', '.join(KINDS)}.")
+        chosen.setdefault(name, []).extend(filter(None, [model]))
+    return {name: ",".join(models) or None for name, models in chosen.items()} or dict.fromkeys(KINDS)
+
+
+def load_catalogue(models: Mapping[str, str | None] | None = None) -> Catalogue:
+    """Load each workload in `models`, where None means its default model."""
+    catalogue, models = Catalogue(), models or served_models()
+    for number, (name, model) in enumerate(models.items(), 1):
+        say(f"[{number}/{len(models)}] Loading {name}")
         start = time.perf_counter()
-        try:
-            workload = create(model)
-            workload.load()
-        except DownloadError as error:
-            _say(f"      {error} Using seeded random weights, for timing only.")
-            catalogue.substitutions[name] = str(error)
-            workload = create("seeded-1.7b" if "1.7b" in model.lower() else "seeded")
-            workload.load()
+        workload, cause = KINDS[name].for_app(model)
         catalogue.workloads[name] = workload
-        _say(f"      Ready in {time.perf_counter() - start:.1f} s, with {workload.weights} weights.")
+        if cause:
+            catalogue.substitutions[name] = cause
+        say(f"      Ready in {time.perf_counter() - start:.1f} s, with {workload.weights} weights.")
     return catalogue
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

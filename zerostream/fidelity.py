@@ -25,6 +25,17 @@ class Fidelity:
     codebooks: list[Fidelity] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Score:
+    """A judgement of one arm's own output, such as its word error rate."""
+
+    label: str
+    value: float | None
+    """A share, or None if it is withheld."""
+    note: str
+    """What was heard, or why the value is withheld."""
+
+
 def token_fidelity(reference: Tensor, candidate: Tensor) -> Fidelity:
     """From logits [steps, ..., vocabulary]."""
     found = divergence(reference, candidate)

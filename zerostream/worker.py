@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Generator, Mapping
@@ -39,6 +40,12 @@ class Job(Protocol):
     @property
     def workload(self) -> str: ...
 
+    @property
+    def request(self) -> Any: ...
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        """How much GPU time to ask the platform for."""
+
     def run(self, runner: Runner) -> Generator[Any, None, None]: ...
 
 
@@ -49,6 +56,9 @@ class Stream:
     workload: str
     request: Request
     options: Options
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        return workload.gpu_seconds(self.request, self.options)
 
     def run(self, runner: Runner) -> Generator[Any, None, None]:
         run = yield from runner.run(self.request, self.options)
@@ -64,7 +74,7 @@ class Worker:
 
     def __init__(self, workloads: Mapping[str, Workload], dtype: str | None = None, store: Store | None = None) -> None:
         self.workloads, self.dtype, self.store = workloads, dtype, store or Store()
-        self._runners: dict[str, Runner] = {}
+        self._runners: dict[Workload, Runner] = {}
         self._threads: dict[int, ThreadPoolExecutor] = {}
 
     def run(self, job: Job) -> Generator[Any, None, None]:
@@ -82,6 +92,12 @@ class Worker:
         finally:
             cancelled.set()
 
+    def gpu_seconds(self, job: Job) -> int:
+        return math.ceil(job.gpu_seconds(self._workload(job)))
+
+    def _workload(self, job: Job) -> Workload:
+        return self.workloads[job.workload].serving(job.request)
+
     @torch.no_grad()
     def _serve(self, job: Job, events: SimpleQueue[Any], cancelled: threading.Event) -> None:
         def announce(kind: str) -> None:
@@ -90,9 +106,10 @@ class Worker:
 
         if cancelled.is_set():
             return
-        if job.workload not in self._runners:
-            self._runners[job.workload] = Runner(self.workloads[job.workload], Placement.choose(self.dtype), self.store)
-        runner = self._runners[job.workload]
+        workload = self._workload(job)
+        if workload not in self._runners:
+            self._runners[workload] = Runner(workload, Placement.choose(self.dtype), self.store)
+        runner = self._runners[workload]
         runner.on_setup = announce
         try:
             with closing(job.run(runner)) as running:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from optim import Options, Sampling, Store
 from zerostream.errors import RequestError
-from zerostream.fidelity import Fidelity, token_fidelity
+from zerostream.fidelity import Fidelity, Score, token_fidelity
 
 MAX_SEED = 2**53 - 1  # what a browser's numbers hold exactly
 
@@ -70,6 +70,10 @@ class Engine(ABC):
     def trace(self, request: Any, options: Options, forced: Trace | None = None) -> Trace:
         """Take `max_steps` steps through the same code as `stream`, making the choices of `forced` if given."""
 
+    def score(self, request: Any, chunks: Sequence[Any]) -> Score:
+        """Judge a whole output. Called only where the workload offers `intelligibility`."""
+        return Score("Score", None, "this workload has none")
+
     def fidelity(self, reference: Trace, candidate: Trace) -> Fidelity:
         """How far `candidate`, forced along `reference`, strays from it. This default suits token models."""
         return token_fidelity(reference.outputs, candidate.outputs)
@@ -87,6 +91,8 @@ class Workload(ABC):
     """How many steps a comparison teacher-forces, if its budget allows."""
     step_functions: ClassVar[tuple[str, ...]]
     """The names of the `Graphed` functions that run once a step, whose kernel launches a comparison counts."""
+    intelligibility: ClassVar[str | None] = None
+    """If a comparison can also judge each arm's output, a line that says how."""
 
     model: str
     weights: str
@@ -107,6 +113,22 @@ class Workload(ABC):
     @abstractmethod
     def join(self, chunks: Sequence[Any]) -> str | bytes:
         """The whole output: text, or the content of a media file."""
+
+    @abstractmethod
+    def example(self) -> Request:
+        """A short request that goes through every compiled block and kernel, to build them ahead of visitors."""
+
+    @abstractmethod
+    def gpu_seconds(self, request: Any, options: Options) -> float:
+        """A generous estimate of the GPU time that `request` needs, on a cold worker that has nothing to compile."""
+
+    def serving(self, request: Any) -> Workload:
+        """The workload that runs `request`. One that offers several models returns the chosen one."""
+        return self
+
+    def offered(self) -> Sequence[Workload]:
+        """Everything that `serving` can return."""
+        return [self]
 
     def rates(self, steps: int, seconds: float) -> dict[str, float]:
         """This workload's own speed figures for the receipt."""

@@ -12,10 +12,10 @@ gradio_client = pytest.importorskip("gradio_client")
 
 @pytest.fixture(scope="module")
 def client(device, tmp_path_factory):
-    models = {"ZEROSTREAM_SPEECH_MODEL": "seeded" if device.type == "cuda" else "seeded-tiny"}
+    models = f"speech={'seeded' if device.type == 'cuda' else 'seeded-tiny'},text=seeded-tiny"
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {}
     folder = tmp_path_factory.mktemp("app")
-    with serving(["app.py"], folder, ZEROSTREAM_TEXT_MODEL="seeded-tiny", **models, **hidden) as url:
+    with serving(["app.py"], folder, ZEROSTREAM_MODELS=models, **hidden) as url:
         yield gradio_client.Client(url, verbose=False, download_files=folder / "downloads")
 
 

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from zerostream import catalogue
+from zerostream.checkpoints import Source
 from zerostream.errors import DownloadError
 from zerostream.runner import Delivery
-from zerostream.speech import Speech
+from zerostream.speech import DEFAULT_MODEL, Speech
+from zerostream.speech.config import SEEDED
 from zerostream.text import Text, chat
 from zerostream.worker import Stream, Worker
 
@@ -200,13 +202,15 @@ def test_an_ablation_gives_a_chart_verdicts_and_code(page):
 
 
 def test_a_model_that_cannot_be_downloaded_is_named_timed_and_not_played(page, monkeypatch):
-    def speech(model):
-        if model != "seeded":
-            raise DownloadError(f"{model} could not be downloaded: 403 Forbidden.")
-        return Speech("seeded-tiny")
+    def refuse(source, patterns):
+        if "Qwen" in source.name:
+            raise DownloadError(f"{source.name} could not be downloaded: 403 Forbidden.")
+        return fetch(source, patterns)
 
-    monkeypatch.setattr(catalogue, "WORKLOADS", {"speech": (speech, "Some/Model"), "text": catalogue.WORKLOADS["text"]})
-    served = catalogue.load_catalogue()
+    fetch = Source.fetch
+    monkeypatch.setattr(Source, "fetch", refuse)
+    monkeypatch.setitem(SEEDED, "seeded", SEEDED["seeded-tiny"])
+    served = catalogue.load_catalogue({"speech": DEFAULT_MODEL, "text": None})
     worker = Worker(served.workloads)
     app, url = launched(served, lambda job: ui.relay(worker, job))
     try:
@@ -214,7 +218,7 @@ def test_a_model_that_cannot_be_downloaded_is_named_timed_and_not_played(page, m
         expect(page.get_by_role("tab", name="Text", exact=True)).to_have_attribute("aria-selected", "true")
         click(page, "Speech", "tab")
         expect(shown(page.locator(".zs-notice"))).to_contain_text(
-            "Timing only. Some/Model could not be downloaded: 403"
+            f"Timing only. {DEFAULT_MODEL} could not be downloaded: 403"
         )
         choose_example(page, 3)
         click(page, "Speak")

@@ -47,7 +47,7 @@ def test_a_cancelled_request_does_not_affect_the_next(worker, jobs, tuned):
 
 
 class Scripted:
-    workload = "speech"
+    workload, request = "speech", None
 
     def __init__(self, script):
         self.run = script

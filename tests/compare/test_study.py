@@ -28,6 +28,11 @@ class Simulated(Workload, Engine):
     def request(self):
         return Request(seed=0, max_steps=200)
 
+    example = request
+
+    def gpu_seconds(self, request, options):
+        return request.max_steps * self.cost(options)
+
     def load(self):
         self.now += 0.1
 

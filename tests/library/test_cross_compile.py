@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optim import DecoderConfig, Sampling, kernels
-from optim.fusion import FusedDecoder, FusedSampler
+from optim.fused_decoder import FusedDecoder, FusedSampler
 from optim.quantise import fp8
 from tests.helpers import CPU, random_decoder
 

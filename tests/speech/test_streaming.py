@@ -10,7 +10,7 @@ from tests.helpers import NONE, fixed, run, runner_for, snr_db
 from zerostream.errors import RunError
 from zerostream.speech import Speech
 from zerostream.speech.codec import CodecState
-from zerostream.speech.engine import Frame
+from zerostream.speech.frames import Frame
 from zerostream.speech.request import RAMP
 
 SPEECH = Speech("seeded-tiny")
@@ -59,7 +59,7 @@ def test_a_new_temperature_reaches_the_predictor_after_capture(runner, tuned):
 
 
 def test_a_model_that_never_ends_stops_at_the_cap_and_says_so(runner, tuned):
-    runner.engine.audio_or_end = runner.engine.audio_only
+    runner.engine.loop.audio_or_end = runner.engine.loop.audio_only
     receipt = run(runner, SPEECH.request("Hi", seed=0), tuned).receipt
     assert (receipt.stop_reason, receipt.steps) == ("runaway_cap", 45)
     assert any("No end token" in note for note in receipt.notes)
@@ -69,15 +69,15 @@ def test_a_model_that_never_ends_stops_at_the_cap_and_says_so(runner, tuned):
 def test_an_end_token_at_any_offset_in_a_chunk_loses_no_frame_and_adds_none(runner, tuned):
     engine, request = runner.engine, replace(HELLO, chunk_frames=(4,))
     whole = run(runner, fixed(request, 9), tuned)
-    usual, frames = engine.audio_or_end, engine.frames
+    usual, frames = engine.loop.audio_or_end, engine.frames
     only_end = torch.full_like(usual, -torch.inf).index_fill_(0, torch.tensor([2150], device=usual.device), 0)
     for length in range(4, 9):
 
         def ending(*args, length=length):
-            engine.audio_or_end = engine.audio_only
+            engine.loop.audio_or_end = engine.loop.audio_only
             for made, frame in enumerate(frames(*args), 1):
                 if made == length:
-                    engine.audio_or_end = only_end
+                    engine.loop.audio_or_end = only_end
                 yield frame
 
         engine.frames = ending
@@ -88,7 +88,7 @@ def test_an_end_token_at_any_offset_in_a_chunk_loses_no_frame_and_adds_none(runn
 
 
 def test_the_end_token_waits_for_two_frames(runner):
-    runner.engine.audio_or_end[2150] = 1e4
+    runner.engine.loop.audio_or_end[2150] = 1e4
     receipt = run(runner, HELLO).receipt
     assert (receipt.stop_reason, receipt.steps) == ("end_token", 2)
 
@@ -101,7 +101,9 @@ def test_values_that_are_not_finite_are_an_error_and_poison_no_later_request(dev
     engine, request = runner.engine, fixed(HELLO, 4)
     before = run(runner, request, tuned)
     layer = (
-        next(iter(engine.codec_state.past)).conv if part == "codec" else getattr(engine.model, part).layers[0].mlp_norm
+        next(iter(engine.vocoder.state.past)).conv
+        if part == "codec"
+        else getattr(engine.model, part).layers[0].mlp_norm
     )
     saved = layer.weight.clone()
     layer.weight.fill_(torch.nan)

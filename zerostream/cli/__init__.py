@@ -17,13 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "compare": commands.compare,
         "ablate": commands.ablate,
         "report": commands.show_report,
-    }.get(args.command, commands.stream)
+    }.get(args.command, getattr(args, "run", commands.stream))
     try:
-        run(args)
+        return run(args) or 0
     except ZerostreamError as error:
         print(f"zerostream: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("zerostream: stopped.", file=sys.stderr)
         return 130
-    return 0

@@ -1,21 +1,17 @@
-"""The command line's grammar. A workload's flags are named after the parameters of its `request` method."""
+"""The command line's grammar."""
 
 from __future__ import annotations
 
 import argparse
 from argparse import ArgumentParser
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from optim import SWITCHES, Options
-from zerostream.catalogue import WORKLOADS
 from zerostream.compare.budget import DEFAULT_SECONDS
+from zerostream.kinds import KINDS
 from zerostream.runner import DTYPES
 from zerostream.seeded import SEEDED_MODELS
-from zerostream.speech.config import LANGUAGES, SPEAKERS
-from zerostream.speech.request import MAX_CHARACTERS
-from zerostream.text.workload import DEFAULT_MAX_TOKENS
 
 EXHAUSTIVE_SECONDS = 180.0
 SET_HELP = f"all, none, or a comma-separated list of {', '.join(SWITCHES)}"
@@ -31,37 +27,6 @@ def _switches(value: str) -> Options:
         return Options.parse(value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _speech_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("text", metavar="TEXT", help=f"what to say, up to {MAX_CHARACTERS:,} characters")
-    parser.add_argument("--speaker", help=f"{', '.join(SPEAKERS)} (default: aiden)")
-    parser.add_argument("--language", help=f"auto (the default), {', '.join(LANGUAGES)}")
-    parser.add_argument("--instruct", help="how to say it (1.7B only)")
-    parser.add_argument("--max-frames", type=int, metavar="N", help="stop after N frames of 80 ms")
-    _sampling_flags(parser)
-
-
-def _text_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
-    parser.add_argument(
-        "--max-tokens", type=int, metavar="N", help=f"stop after N tokens (default: {DEFAULT_MAX_TOKENS})"
-    )
-    _sampling_flags(parser)
-
-
-def _sampling_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="0 cuts nothing")
-    parser.add_argument("--top-p", type=float, metavar="P", help="1 cuts nothing")
-    parser.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is no penalty")
-
-
-# For each workload: what its command does, its own flags, and the file that it writes, if any.
-WORKLOAD_COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None], str | None]] = {
-    "speech": ("speak a text into a WAV file", _speech_flags, "F.wav"),
-    "text": ("stream a chat model's reply", _text_flags, None),
-}
 
 
 def _model_flags(parser: ArgumentParser, default: str) -> None:
@@ -91,26 +56,30 @@ def build_parser() -> ArgumentParser:
     def add_workload(name: str, purpose: str, parent: Any) -> ArgumentParser:
         command = add(name, purpose, parent)
         command.set_defaults(workload=name, out=None)
-        WORKLOAD_COMMANDS[name][1](command)
-        _model_flags(command, WORKLOADS[name][1])
+        KINDS[name].add_flags(command)
+        _model_flags(command, KINDS[name].default_model)
         return command
 
     _serve_flags(add("serve", "run the web app"))
-    for name, (purpose, _, file) in WORKLOAD_COMMANDS.items():
-        stream = add_workload(name, purpose, commands)
-        if file:
-            stream.add_argument("--out", type=Path, required=True, metavar=file, help="the file to write")
+    for name, kind in KINDS.items():
+        stream = add_workload(name, kind.purpose, commands)
+        if kind.file:
+            stream.add_argument("--out", type=Path, required=True, metavar=kind.file, help="the file to write")
         _use_flag(stream)
         stream.add_argument("--json", action="store_true", help="print only the receipt, as JSON")
 
     comparisons = add("compare", "time two sets of switches against each other").add_subparsers(required=True)
     ablations = add("ablate", "measure what each switch is worth").add_subparsers(required=True)
-    for name, (_, _, file) in WORKLOAD_COMMANDS.items():
+    for name, kind in KINDS.items():
         compare = add_workload(name, f"compare on {name}", comparisons)
         compare.add_argument("--a", type=_switches, default="none", metavar="SET", help=f"{SET_HELP} (default: none)")
         compare.add_argument("--b", type=_switches, default="all", metavar="SET", help="likewise (default: all)")
-        if file:
-            compare.add_argument("--out", type=Path, metavar=file, help="also write both outputs, as F.a.* and F.b.*")
+        if kind.file:
+            compare.add_argument(
+                "--out", type=Path, metavar=kind.file, help="also write both outputs, as F.a.* and F.b.*"
+            )
+        if purpose := getattr(kind.create, "intelligibility", None):
+            compare.add_argument("--intelligibility", action="store_true", help=purpose)
         _study_flags(compare, f"{DEFAULT_SECONDS:g}")
         ablate = add_workload(name, f"ablate on {name}", ablations)
         ablate.add_argument("--all", action="store_true", help="measure every combination")
@@ -118,13 +87,15 @@ def build_parser() -> ArgumentParser:
         _study_flags(ablate, f"{DEFAULT_SECONDS:g}, or {EXHAUSTIVE_SECONDS:g} with --all")
 
     add("report", "print a saved report as Markdown").add_argument("file", type=Path, metavar="F.json")
+    for kind in KINDS.values():
+        kind.add_commands(add)
     return parser
 
 
 def _serve_flags(parser: ArgumentParser) -> None:
     _model_flags(parser, "each tab's own; a checkpoint goes to the tab that it fits")
-    for name in WORKLOADS:
-        parser.add_argument(f"--{name}-model", metavar="MODEL", help=f"the {name} tab's model")
+    served = "which tabs to serve, and with what (default: $ZEROSTREAM_MODELS, or all with their default models)"
+    parser.add_argument("--models", metavar="NAME[=MODEL],...", help=served)
     _use_flag(parser)
     parser.add_argument("--temperature", type=float, metavar="T", help="like --use and --seed, the page's first value")
     parser.add_argument("--host", help="default: 127.0.0.1")

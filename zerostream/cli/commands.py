@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from zerostream.catalogue import WORKLOADS, load_catalogue
+from zerostream.catalogue import load_catalogue, served_models
 from zerostream.checkpoints import Source, read_json
 from zerostream.cli.arguments import EXHAUSTIVE_SECONDS
 from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs, report
@@ -20,6 +18,8 @@ from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import ALL, applicable
 from zerostream.compare.tables import duration, markdown
 from zerostream.errors import RequestError
+from zerostream.kind import say
+from zerostream.kinds import KINDS
 from zerostream.receipt import Receipt
 from zerostream.runner import Delivery, default_options
 from zerostream.seeded import SEEDED_MODELS
@@ -43,12 +43,13 @@ def stream(args: Namespace) -> None:
         print(json.dumps(receipt.to_json()))
     else:
         print(args.out or "", flush=True)
-        _say(*_describe(receipt, workload))
+        say(*_describe(receipt, workload))
 
 
 def compare(args: Namespace) -> None:
     workload, request = _prepare(args)
-    job = Compare(args.workload, request, args.a, args.b, DEFAULT_SECONDS if args.budget is None else args.budget)
+    budget = DEFAULT_SECONDS if args.budget is None else args.budget
+    job = Compare(args.workload, request, args.a, args.b, budget, getattr(args, "intelligibility", False))
     for event in _events(workload, job, args):
         if not isinstance(event, Outputs):
             _publish(event, args)
@@ -74,7 +75,7 @@ def serve(args: Namespace) -> None:
     from zerostream import ui
 
     shared = dict.fromkeys(_tabs_for(args.model), args.model)
-    catalogue = load_catalogue({name: getattr(args, f"{name}_model") or shared.get(name) for name in WORKLOADS})
+    catalogue = load_catalogue({name: model or shared.get(name) for name, model in served_models(args.models).items()})
     worker = Worker(catalogue.workloads, args.dtype)
     presets = ui.Presets(args.use, args.seed, args.temperature)
     ui.launch(catalogue, lambda job: ui.relay(worker, job), presets, server_name=args.host, server_port=args.port)
@@ -82,7 +83,7 @@ def serve(args: Namespace) -> None:
 
 def _tabs_for(model: str | None) -> list[str]:
     if model is None or model in SEEDED_MODELS:
-        return list(WORKLOADS)
+        return list(KINDS)
     config = read_json(Source.parse(model, {}).fetch(["config.json"]) / "config.json")
     return ["speech" if config.get("model_type") == "qwen3_tts" else "text"]
 
@@ -92,10 +93,9 @@ def _prepare(args: Namespace) -> tuple[Workload, Request]:
     for path in (args.out, getattr(args, "report", None)):
         if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
             raise RequestError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
-    create, default = WORKLOADS[args.workload]
-    workload = create(default if args.model is None else args.model)
-    fields = inspect.signature(workload.request).parameters
-    return workload, workload.request(**{name: getattr(args, name) for name in fields})
+    kind = KINDS[args.workload]
+    workload = type(kind).create(kind.default_model if args.model is None else args.model)
+    return workload, kind.request(workload, args)
 
 
 def _events(workload: Workload, job: Job, args: Namespace) -> Iterator[Any]:
@@ -108,7 +108,7 @@ def _events(workload: Workload, job: Job, args: Namespace) -> Iterator[Any]:
                 yield event
             elif event.message not in said:
                 said.add(event.message)
-                _say(event.message)
+                say(event.message)
 
 
 def _publish(result: Comparison | Ablation, args: Namespace) -> None:
@@ -135,7 +135,3 @@ def _write(path: Path, content: str | bytes) -> None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     except OSError as error:
         raise RequestError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-def _say(*lines: str) -> None:
-    print(*lines, sep="\n", file=sys.stderr, flush=True)

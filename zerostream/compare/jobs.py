@@ -33,15 +33,20 @@ class Compare:
     a: Options = Options()  # noqa: RUF009
     b: Options = ALL
     budget: float = DEFAULT_SECONDS
+    intelligibility: bool = False
 
     def __post_init__(self) -> None:
         _check(self.request, self.budget)
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        return self.budget + workload.gpu_seconds(workload.example(), ALL)
 
     def run(self, runner: Runner) -> Working[None]:
         study = Study(runner, self.request, [self.a, self.b], self.budget)
         yield from study.probe()
         (run_a, chunks_a), (run_b, chunks_b) = yield from study.sample(share=0.25)
         yield Outputs(runner.workload.join(chunks_a), runner.workload.join(chunks_b))
+        scores = [runner.engine.score(self.request, chunks) for chunks in (chunks_a, chunks_b) if self.intelligibility]
         yield from study.check_fidelity(share=0.45)
         yield from (event for event in study.time_rounds() if event is not None)
         a, b = study.arm(0), study.arm(1)
@@ -54,6 +59,7 @@ class Compare:
             break_even_steps=_break_even(a, b),
             a=run_a.receipt.to_json(),
             b=run_b.receipt.to_json(),
+            scores=scores,
         )
 
 
@@ -69,6 +75,9 @@ class Ablate:
 
     def __post_init__(self) -> None:
         _check(self.request, self.budget)
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        return self.budget + workload.gpu_seconds(workload.example(), ALL)
 
     def run(self, runner: Runner) -> Working[None]:
         everything = applicable(self.switches, runner.workload)

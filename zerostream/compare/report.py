@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from optim import Options, Speedup
 from zerostream.errors import RequestError
-from zerostream.fidelity import Fidelity
+from zerostream.fidelity import Fidelity, Score
 
 FORMAT = "zerostream-report"
 VERSION = 1
@@ -98,6 +98,8 @@ class Comparison(Report):
     a: dict[str, Any]
     b: dict[str, Any]
     """The receipts of the two runs whose output is shown."""
+    scores: list[Score] = field(default_factory=list)
+    """Of A's and B's output, if they were asked for."""
 
 
 @dataclass(frozen=True)

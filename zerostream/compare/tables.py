@@ -46,6 +46,8 @@ def notes(report: Report) -> list[str]:
         for arm in report.arms
         if not arm.fidelity.acceptable
     ]
+    if isinstance(report, Comparison):
+        found += [f"{score.label}, {arm}: {score.note}" for arm, score in zip("AB", report.scores, strict=False)]
     if report.context.weights != "trained":
         found.append("The weights are random, so fidelity shows numerical agreement and not quality.")
     return list(dict.fromkeys([*found, *report.context.notes]))
@@ -93,6 +95,9 @@ def _side_by_side(report: Comparison) -> Table:
             "not detectably" if steps is None else f"after {steps:,} {unit}s" if steps else "at once",
         ],
     ]
+    if len(report.scores) == 2:
+        shown = ("withheld" if score.value is None else f"{score.value:.1%}" for score in report.scores)
+        rows.append([report.scores[0].label, *shown])
     return Table("Speed and cost", ["", f"A: {spaced(a.switches)}", f"B: {spaced(b.switches)}"], rows)
 
 

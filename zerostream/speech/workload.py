@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
 
-from optim import Store
+from optim import Options, Store
 from zerostream import seeded
 from zerostream.checkpoints import Source, placed
 from zerostream.errors import RequestError
@@ -110,6 +111,13 @@ class Speech(Workload):
         # The codec stays in float32, as published: BF16 weights alone would add audible noise.
         codec = placed(self.networks.codec, device, torch.float32)
         return SpeechEngine(self.config, placed(self.networks.model, device, dtype), codec, store)
+
+    def example(self) -> SpeechRequest:
+        return replace(self.request("Hello.", max_frames=3, seed=0), fixed_length=True)
+
+    def gpu_seconds(self, request: SpeechRequest, options: Options) -> float:
+        talker, predictor = 0.006 if options.steady_graph else 0.035, 0.014 if options.predictor_graph else 0.085
+        return 8 + request.max_steps * (talker + predictor)
 
     def join(self, chunks: Sequence[audio.AudioChunk]) -> bytes:
         return audio.wav(chunks)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 import torch
 
-from optim import Store
+from optim import Options, Store
 from zerostream.checkpoints import Source, placed
 from zerostream.errors import RequestError
 from zerostream.text import loader
@@ -81,6 +81,15 @@ class Text(Workload):
 
     def start(self, device: torch.device, dtype: torch.dtype, store: Store) -> TextEngine:
         return TextEngine(self.config, placed(self.network[0], device, dtype), self.chat, store)
+
+    def example(self) -> TextRequest:
+        return replace(self.request("Hello.", max_tokens=3, seed=0), fixed_length=True)
+
+    def gpu_seconds(self, request: TextRequest, options: Options) -> float:
+        decoder = self.config.decoder
+        gigabytes = decoder.layers * decoder.width * (3 * decoder.mlp_width + 4 * decoder.width) * 2e-9
+        launching = 0.1e-3 if options.steady_graph else 1.2e-3
+        return 5 + 2 * gigabytes + request.max_steps * (decoder.layers * launching + gigabytes / 400)
 
     def join(self, chunks: Sequence[TextChunk]) -> str:
         return "".join(chunk.text for chunk in chunks)

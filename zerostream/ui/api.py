@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import gradio as gr
@@ -33,6 +34,15 @@ def build(tab: Tab, gpu: GpuCall) -> None:
     def compare_job(request: Request, a: str = "none", b: str = "all", budget: float = DEFAULT_SECONDS) -> Compare:
         return Compare(name, request, _switches(a), _switches(b), _budget(budget))
 
+    def scored_job(
+        request: Request,
+        a: str = "none",
+        b: str = "all",
+        budget: float = DEFAULT_SECONDS,
+        intelligibility: bool = False,
+    ) -> Compare:
+        return replace(compare_job(request, a, b, budget), intelligibility=bool(intelligibility))
+
     def ablate_job(
         request: Request, use: str = "all", exhaustive: bool = False, budget: float = DEFAULT_SECONDS
     ) -> Ablate:
@@ -61,10 +71,11 @@ def build(tab: Tab, gpu: GpuCall) -> None:
         yield from (event.to_json() for event in events(gpu, job) if isinstance(event, Ablation))
 
     output_type = gr.FileData if tab.file_suffix else str
-    _publish(name, workload.request, stream_job, whole, tuple[output_type, dict])  # type: ignore[valid-type]
-    _publish(f"{name}_stream", workload.request, stream_job, stream, dict)
-    _publish(f"compare_{name}", workload.request, compare_job, compare, dict)
-    _publish(f"ablate_{name}", workload.request, ablate_job, ablate, dict)
+    _publish(name, tab.api_request, stream_job, whole, tuple[output_type, dict])  # type: ignore[valid-type]
+    _publish(f"{name}_stream", tab.api_request, stream_job, stream, dict)
+    _publish(f"compare_{name}", tab.api_request, scored_job if workload.intelligibility else compare_job, compare, dict)
+    _publish(f"ablate_{name}", tab.api_request, ablate_job, ablate, dict)
+    tab.add_endpoints()
 
 
 def _publish(

@@ -10,12 +10,10 @@ import gradio as gr
 from zerostream.catalogue import Catalogue
 from zerostream.ui import api, results_tab, stream_panel, study_panels
 from zerostream.ui.bridge import GpuCall
-from zerostream.ui.speech_tab import SpeechTab
 from zerostream.ui.tab import Presets, Tab, asset
-from zerostream.ui.text_tab import TextTab
+from zerostream.ui.tabs import TABS
 from zerostream.ui.views import notice_html
 
-TABS: dict[str, type[Tab]] = {"speech": SpeechTab, "text": TextTab}
 HEADER = """<header class="zs-header"><h1>zerostream</h1>
 <p>Open models, streamed from one GPU. Flip five optimisations, and measure what each is worth.</p></header>"""
 THEME = gr.themes.Base(
@@ -34,7 +32,7 @@ HOUR = 3600
 
 def build_page(catalogue: Catalogue, gpu: GpuCall, presets: Presets) -> gr.Blocks:
     workloads = catalogue.workloads
-    tabs = {name: TABS[name](workload, presets) for name, workload in workloads.items()}
+    tabs = {name: TABS[name](workload, presets, gpu) for name, workload in workloads.items()}
     opening = min(workloads, key=lambda name: workloads[name].weights != "trained")
     with gr.Blocks(title="zerostream", analytics_enabled=False, delete_cache=(HOUR, HOUR)) as page:
         gr.HTML(HEADER, apply_default_css=False)
@@ -72,6 +70,7 @@ def _build_tab(tab: Tab, gpu: GpuCall, substitution: str | None) -> None:
 def launch(catalogue: Catalogue, gpu: GpuCall, presets: Presets | None = None, **options: Any) -> gr.Blocks:
     """Build the page and serve it. `options` go to Gradio's `launch`."""
     page = build_page(catalogue, gpu, presets or Presets())
+    css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
     # The run history would keep every chunk of every stream in the browser's storage.
-    page.launch(theme=THEME, css=asset("style.css"), max_file_size="25mb", run_history=False, ssr_mode=False, **options)
+    page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
     return page

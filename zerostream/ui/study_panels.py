@@ -30,9 +30,18 @@ def build_compare(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
     with gr.Row():
         budget = _budget()
         blind = gr.Checkbox(label="Blind", info="Shuffle the two outputs and hide the figures until you ask.")
+        how = tab.workload.intelligibility
+        scored = gr.Checkbox(label="Intelligibility", info=how, visible=how is not None)
 
     def job(request: Request, values: dict[Any, Any]) -> Compare:
-        return Compare(tab.workload.name, request, Options.parse(values[a]), Options.parse(values[b]), values[budget])
+        return Compare(
+            tab.workload.name,
+            request,
+            Options.parse(values[a]),
+            Options.parse(values[b]),
+            values[budget],
+            bool(values[scored]),
+        )
 
     def render(report: Any, outputs: Outputs, values: dict[Any, Any]) -> str:
         shown = {"A": tab.show(outputs.a), "B": tab.show(outputs.b)}
@@ -42,7 +51,7 @@ def build_compare(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
         hidden = views.outputs_html({f"Sample {number}": shown[arm] for number, arm in enumerate(order, 1)})
         return hidden + views.reveal_html(order, views.report_html(report, "Live"))
 
-    _wire("Compare", tab, fields, gpu, {a, b, budget, blind}, job, render)
+    _wire("Compare", tab, fields, gpu, {a, b, budget, blind, scored}, job, render)
 
 
 def build_ablate(tab: Tab, fields: Fields, gpu: GpuCall) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ import gradio as gr
 
 from optim import Options, Sampling
 from zerostream.errors import RequestError
+from zerostream.ui.bridge import GpuCall
 from zerostream.workload import Request, Workload
 
 Fields = dict[str, gr.components.Component]
@@ -36,8 +37,19 @@ class Tab(ABC):
     file_suffix: ClassVar[str | None] = None
     """Set where the whole output is a file."""
 
-    def __init__(self, workload: Workload, presets: Presets) -> None:
-        self.workload, self.presets = workload, presets
+    stylesheet: ClassVar[str | None] = None
+    """An asset with rules of its own."""
+
+    def __init__(self, workload: Workload, presets: Presets, gpu: GpuCall) -> None:
+        self.workload, self.presets, self.gpu = workload, presets, gpu
+
+    @property
+    def api_request(self) -> Callable[..., Request]:
+        """Checks an API call. Its typed parameters become the endpoints', and its docstring's `Args` describe them."""
+        return self.workload.request
+
+    def add_endpoints(self) -> None:  # noqa: B027
+        """Publish any endpoints beyond the usual four."""
 
     @abstractmethod
     def form(self) -> Fields:

@@ -25,7 +25,7 @@ const handlers = {
   chunk(chunk) {
     if (live.querySelector(".zs-first").textContent === "–") show("first", duration(chunk.elapsed_ms));
     showProgress(chunk.steps, chunk.elapsed_ms);
-    show("status", "Streaming…");
+    show("status", chunk.status ?? "Streaming…");
     output.add(chunk);
   },
   receipt({ receipt }) {

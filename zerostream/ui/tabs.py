@@ -1,0 +1,7 @@
+"""Each workload's tab."""
+
+from zerostream.ui.speech_tab import SpeechTab
+from zerostream.ui.tab import Tab
+from zerostream.ui.text_tab import TextTab
+
+TABS: dict[str, type[Tab]] = {"speech": SpeechTab, "text": TextTab}
