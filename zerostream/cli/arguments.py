@@ -78,7 +78,7 @@ def build_parser() -> ArgumentParser:
             compare.add_argument(
                 "--out", type=Path, metavar=kind.file, help="also write both outputs, as F.a.* and F.b.*"
             )
-        if purpose := getattr(kind.create, "intelligibility", None):
+        if purpose := getattr(type(kind).create, "intelligibility", None):
             compare.add_argument("--intelligibility", action="store_true", help=purpose)
         _study_flags(compare, f"{DEFAULT_SECONDS:g}")
         ablate = add_workload(name, f"ablate on {name}", ablations)

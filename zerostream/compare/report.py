@@ -129,6 +129,12 @@ class Ablation(Report):
         Options.parse(self.winner)
 
 
+def _modest_int(digits: str) -> int:
+    if len(digits) > 20:
+        raise ValueError("a whole number in it has more than 20 digits")
+    return int(digits)
+
+
 def load(path: str | Path) -> Comparison | Ablation:
     """Read a saved report. Anything wrong with the file is a RequestError that says what."""
     from pydantic import TypeAdapter, ValidationError
@@ -137,7 +143,7 @@ def load(path: str | Path) -> Comparison | Ablation:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RequestError(f"{path.name} is too large to be a report: the limit is {MAX_BYTES // 10**6} MB.")
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_int=_modest_int)
         json.dumps(content, ensure_ascii=False).encode()  # JSON can spell half a character, which nothing can print
     except OSError as error:
         raise RequestError(f"{path.name} cannot be read: {error.strerror}.") from error
