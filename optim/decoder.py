@@ -183,21 +183,27 @@ class Decoder(nn.Module):
     def new_cache(self, capacity: int) -> KVCache:
         return KVCache(self.config, capacity, self.norm.weight.device, self.norm.weight.dtype)
 
-    def prefill(self, x: Tensor, cache: KVCache) -> Tensor:
+    def prefill(self, x: Tensor, cache: KVCache, length: Tensor | None = None) -> Tensor:
         """Start a stream with the rows `x` [T, H]; returns the last row's hidden state [1, H].
 
+        With `length` [1], only that many rows count and the rest is padding, which lets one graph serve many prompts.
         Fused and compiled layers know only the one-row step, so they take the rows in turn.
         Give a long prompt to the original model: every variant can go on from its cache.
         """
         if not all(isinstance(layer, DecoderLayer) for layer in self.layers):
+            if length is not None:
+                raise ValueError("Only the original model takes a padded prompt.")
             cache.position.zero_()
             return [self.step(row, cache) for row in x.split(1)][-1]
         cos, sin = cache.cos[: len(x)], cache.sin[: len(x)]
         with sdpa_kernel(PREFILL_BACKENDS):
             for layer, keys, values in zip(self.layers, cache.keys, cache.values, strict=True):
                 x = layer.prefill(x, keys, values, cos, sin)  # type: ignore[operator]
-        cache.position.fill_(len(x))
-        return self.norm(x[-1:])
+        if length is None:
+            cache.position.fill_(len(x))
+            return self.norm(x[-1:])
+        cache.position.copy_(length)
+        return self.norm(x[length - 1])
 
     def step(self, x: Tensor, cache: KVCache) -> Tensor:
         """Feed one row `x` [1, H] and advance the cache. On a GPU nothing here depends on a host value."""

@@ -4,6 +4,8 @@ No residual add or norm is left as a kernel of its own. Each add ends the projec
 begins the projection after it, across the layer boundary too:
 
     norm + QKV | Q/K norm + RoPE + cache write + attention | O + add | norm + gate/up + SiLU | down + add
+
+Over a long cache, attention is split across programs, and a sixth kernel merges their parts.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from optim import hardware, kernels, tally
 from optim.clone import clone
 from optim.decoder import Decoder, DecoderLayer, KVCache, RMSNorm
 from optim.quantise import FP8Linear
+from optim.rows import Lookup, RowLinear
 from optim.sampling import Sampler
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -64,8 +67,26 @@ class FusedSampler(Sampler):
         return kernels.for_tensor(logits).sample(logits, noise, settings)
 
 
+class FusedRowLinear(nn.Module):
+    def __init__(self, linear: RowLinear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.for_tensor(x).matvec(x, self.weight, None, self.bias)
+
+
+class FusedLookup(Lookup):
+    def forward(self, table: Tensor, token: Tensor) -> Tensor:
+        return kernels.for_tensor(table).lookup(table, token)
+
+
 def fused_part(name: str, module: nn.Module) -> nn.Module | None:
-    """The fused form of a `Decoder` or a `Sampler`, for `clone`."""
+    """The fused form of a `Decoder`, or of a small part between its steps, for `clone`."""
+    if type(module) is RowLinear:
+        return FusedRowLinear(module)
+    if type(module) is Lookup:
+        return FusedLookup()
     if type(module) is Sampler and module.vocabulary <= kernels.MAX_SAMPLED:
         return FusedSampler(module.vocabulary)
     if type(module) is not Decoder:

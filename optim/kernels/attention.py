@@ -1,12 +1,18 @@
-"""Everything between a layer's QKV and output projections, for one row. One program per query head."""
+"""Everything between a layer's QKV and output projections, for one row.
+
+Each query head's keys are dealt out to SPLITS programs, a tile at a time, and a second kernel merges their results.
+"""
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
+
+TILE, MAX_SPLITS = 64, 16
 
 
 @triton.jit
@@ -60,6 +66,7 @@ def chained_attend(
     Cos,
     Sin,
     Y,
+    SPLITS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -73,7 +80,8 @@ def chained_attend(
     head = tl.program_id(0)
     group = head // (HEADS // KV_HEADS)
     channels = tl.arange(0, BLOCK_D)
-    slots = tl.arange(0, BLOCK_T)
+    split = tl.program_id(1)
+    slots = split * BLOCK_T + tl.arange(0, BLOCK_T)
     GroupKeys = Keys + group * CAPACITY * D
     GroupValues = Values + group * CAPACITY * D
 
@@ -91,18 +99,38 @@ def chained_attend(
     query = prepare_head(Row + head * D, channels, q_norm, q_paired, cos, sin, D, EPS, NORMED) * D**-0.5
     key = prepare_head(Row + (HEADS + group) * D, channels, k_norm, k_paired, cos, sin, D, EPS, NORMED)
     value = tl.load(Row + (HEADS + KV_HEADS + group) * D + channels, mask=channels < D, other=0.0)
-    writes = (channels < D) & (head % (HEADS // KV_HEADS) == 0)
+    writes = (channels < D) & (head % (HEADS // KV_HEADS) == 0) & (split == 0)
     tl.store(GroupKeys + ready + position * D + channels, key.to(value.dtype), mask=writes)
     tl.store(GroupValues + ready + position * D + channels, value, mask=writes)
 
+    # The first split starts from the new row. The others give it no weight.
+    own = tl.where(split == 0, 1.0, 0.0)
     peak, total, mixed = fold_tile(
-        query, keys, values, slots < position, tl.sum(query * key), 1.0, value.to(tl.float32)
+        query, keys, values, slots < position, tl.sum(query * key), own, own * value.to(tl.float32)
     )
-    if CAPACITY > BLOCK_T:
-        for start in range(BLOCK_T, position, BLOCK_T):
+    if CAPACITY > SPLITS * BLOCK_T:
+        for start in range(SPLITS * BLOCK_T, position - split * BLOCK_T, SPLITS * BLOCK_T):
             keys, values = load_tile(GroupKeys, GroupValues, start + slots, channels, position, D)
             peak, total, mixed = fold_tile(query, keys, values, start + slots < position, peak, total, mixed)
-    tl.store(Y + ready + head * D + channels, (mixed / total).to(value.dtype), mask=channels < D)
+    if SPLITS == 1:
+        tl.store(Y + ready + head * D + channels, (mixed / total).to(value.dtype), mask=channels < D)
+    else:
+        Part = Y + ready + (head * SPLITS + split) * (BLOCK_D + 16)
+        tl.store(Part + channels, mixed)
+        tl.store(Part + BLOCK_D, peak)
+        tl.store(Part + BLOCK_D + 1, total)
+
+
+@triton.jit
+def chained_merge(Y, Parts, SPLITS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr):
+    head = tl.program_id(0)
+    channels = tl.arange(0, BLOCK_D)
+    ready = wait_for_producer(CHAINED)
+    Part = Parts + ready + (head * SPLITS + tl.arange(0, SPLITS)[:, None]) * (BLOCK_D + 16)
+    mixed, peak, total = tl.load(Part + channels[None, :]), tl.load(Part + BLOCK_D), tl.load(Part + BLOCK_D + 1)
+    share = tl.exp(peak - tl.max(peak))
+    merged = tl.sum(mixed * share, 0) / tl.sum(total * share)
+    tl.store(Y + ready + head * D + channels, merged.to(Y.dtype.element_ty), mask=channels < D)
 
 
 def attend(
@@ -117,12 +145,16 @@ def attend(
 ) -> Tensor:
     kv_heads, capacity, head_dim = keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
-    block_t = min(128, power_of_two(capacity))
+    block_t, block_d = min(TILE, power_of_two(capacity)), power_of_two(head_dim)
+    splits = min(MAX_SPLITS, power_of_two(capacity) // block_t)
     y = qkv.new_empty(1, heads * head_dim)
+    # A part is its mixed values, its peak and its total, padded to keep the next one aligned.
+    parts = y if splits == 1 else qkv.new_empty(heads, splits, block_d + 16, dtype=torch.float32)
     launch(
         chained_attend,
-        (heads,),
-        *(qkv, *(norms or (cos, cos)), keys, values, position, cos, sin, y),
+        (heads, splits),
+        *(qkv, *(norms or (cos, cos)), keys, values, position, cos, sin, parts),
+        SPLITS=splits,
         HEADS=heads,
         KV_HEADS=kv_heads,
         D=head_dim,
@@ -130,7 +162,8 @@ def attend(
         EPS=eps,
         NORMED=norms is not None,
         BLOCK_T=block_t,
-        BLOCK_D=power_of_two(head_dim),
-        num_warps=8 if block_t >= 64 else 4,
+        BLOCK_D=block_d,
     )
+    if splits > 1:
+        launch(chained_merge, (heads,), y, parts, SPLITS=splits, D=head_dim, BLOCK_D=block_d)
     return y

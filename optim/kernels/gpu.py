@@ -2,6 +2,6 @@
 
 from optim.kernels.attention import attend
 from optim.kernels.matvec import final_norm, matvec
-from optim.kernels.sampler import sample
+from optim.kernels.sampler import lookup, sample
 
-__all__ = ["attend", "final_norm", "matvec", "sample"]
+__all__ = ["attend", "final_norm", "lookup", "matvec", "sample"]

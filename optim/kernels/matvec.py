@@ -13,6 +13,9 @@ from torch import Tensor
 
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
+PROGRAM_BYTES = 32768
+"""The weights that four warps hold in registers while they wait."""
+
 
 @triton.jit
 def normalise(x, weight, WIDTH: tl.constexpr, EPS: tl.constexpr):
@@ -93,8 +96,9 @@ def chained_final_norm(
 
 def tile(outputs: int, block_k: int, matrices: int, weight_bytes: int) -> tuple[int, int]:
     """Rows and warps for each program. A fixed rule, as autotuning would be paid by every cold worker."""
-    rows = max(1, min(8 if block_k <= 1024 else 4, 16384 // block_k) // matrices)
-    return math.gcd(rows, outputs), 4 if rows * matrices * block_k <= 16384 else 8
+    row_bytes = matrices * block_k * weight_bytes
+    rows = max(1, min(8 if matrices * block_k <= 1024 else 4, PROGRAM_BYTES // row_bytes))
+    return math.gcd(rows, outputs), 4 if row_bytes <= PROGRAM_BYTES else 8
 
 
 def matvec(

@@ -10,7 +10,7 @@ from optim import rope
 from optim.decoder import attend_cached, rms_norm
 from optim.sampling import sample
 
-__all__ = ["attend", "final_norm", "matvec", "sample"]
+__all__ = ["attend", "final_norm", "lookup", "matvec", "sample"]
 
 
 def matvec(
@@ -74,6 +74,11 @@ def attend(
     keys.index_copy_(1, position, rope.rotate(key, cos, sin))
     values.index_copy_(1, position, value)
     return attend_cached(rope.rotate(query, cos, sin), keys, values, position, None)
+
+
+def lookup(table: Tensor, token: Tensor) -> Tensor:
+    """The row [1, H] of `token` [1]. A negative token counts from the end."""
+    return table[token]
 
 
 def final_norm(x: Tensor, weight: Tensor, eps: float, position: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""`optim.sampling.sample` in one kernel, for vocabularies that fit in a block. It bisects instead of sorting."""
+"""`optim.sampling.sample` in one kernel, for vocabularies that fit in a block.
+
+It bisects instead of sorting. The row lookup that follows a draw is here too.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,11 @@ from optim.kernels.launch import launch, power_of_two, wait_for_producer
 def highest_cutoff(ranks, amounts, needed):
     # The highest rank at which the `amounts` of that rank and above still add up to `needed`.
     cutoff = 0
-    for step in range(30):  # weights lie in [0, 1], so their bit patterns have 30 bits
-        trial = cutoff | (0x20000000 >> step)
-        cutoff = tl.where(tl.sum(tl.where(ranks >= trial, amounts, 0)) >= needed, trial, cutoff)
+    bit = 0x20000000  # weights lie in [0, 1], so their bit patterns have 30 bits
+    while bit > 0:
+        reached = tl.sum(tl.where(ranks >= (cutoff | bit), amounts, 0))
+        cutoff = tl.where(reached >= needed, cutoff | bit, cutoff)
+        bit = tl.where(reached == needed, 0, bit >> 1)  # no finer cutoff would keep other tokens
     return cutoff
 
 
@@ -42,6 +47,21 @@ def chained_sample(Logits, Noise, Settings, Token, V: tl.constexpr, BLOCK: tl.co
         scores = weights / noise
     token = tl.where(tl.abs(best) < float("inf"), tl.argmax(scores, 0), -1)
     tl.store(Token + ready, token.to(tl.int64))
+
+
+@triton.jit
+def chained_lookup(Table, Token, Y, V: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    ready = wait_for_producer(CHAINED)
+    columns = tl.arange(0, BLOCK)
+    row = (tl.load(Token + ready) + V) % V
+    tl.store(Y + ready + columns, tl.load(Table + row * H + columns, mask=columns < H), mask=columns < H)
+
+
+def lookup(table: Tensor, token: Tensor) -> Tensor:
+    rows, width = table.shape
+    y = table.new_empty(1, width)
+    launch(chained_lookup, (1,), table, token, y, V=rows, H=width, BLOCK=power_of_two(width))
+    return y
 
 
 def sample(logits: Tensor, noise: Tensor, settings: Tensor) -> Tensor:

@@ -39,7 +39,10 @@ def test_a_full_size_step_compiles_with_its_weights_loaded_before_the_wait(archi
     FusedDecoder(decoder).step(torch.zeros(1, 1024, dtype=torch.bfloat16), decoder.new_cache(4096))
     FusedSampler(2048)(torch.zeros(1, 2048), torch.ones(2048), Sampling().tensor(CPU))
 
-    assert {name for name, _ in built} == {"chained_matvec", "chained_attend", "chained_final_norm", "chained_sample"}
+    gpu.lookup(torch.zeros(2048, 1024, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64))
+
+    every = {name for module in (attention, matvec, sampler) for name in vars(module) if name.startswith("chained_")}
+    assert {name for name, _ in built} == every
     for name, compiled in built:
         before, after = compiled.asm["ptx"].split("griddepcontrol.wait")
         assert compiled.asm["cubin"]

@@ -71,7 +71,7 @@ def test_matvec(like, fp8, shape, rows, features):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "capacity", "normed", "positions"),
-    [(4, 2, 16, 16, True, (0, 1, 15)), (3, 1, 24, 700, False, (0, 127, 128, 129, 300, 699))],
+    [(4, 2, 16, 16, True, (0, 1, 15)), (3, 1, 24, 2100, False, (0, 63, 64, 65, 1025, 2099))],
 )
 def test_attend(like, heads, kv_heads, width, capacity, normed, positions):
     cos, sin = (
@@ -87,6 +87,12 @@ def test_attend(like, heads, kv_heads, width, capacity, normed, positions):
         assert relative_error(gpu.attend(*given).cpu(), reference.attend(*twin)) < TOLERANCE[like.dtype]
         for cache, expected in zip((keys, values), twin[1:3], strict=True):
             torch.testing.assert_close(cache.cpu(), expected, equal_nan=True, atol=4 * TOLERANCE[like.dtype], rtol=0.01)
+
+
+def test_lookup(like):
+    table = torch.randn(9, 72).to(like)
+    for token in torch.tensor([0, 4, 8, INVALID], device=like.device).split(1):
+        assert torch.equal(gpu.lookup(table, token.clone()), table[token])
 
 
 def test_final_norm(like):

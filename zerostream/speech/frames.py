@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optim import Graphed, Options, Sampling, Store, Variants
 from optim.sampling import FORCING, draw_noise, forcing_noise, penalise
+from zerostream.prefill import Prefill
 from zerostream.readback import Readback
 from zerostream.speech.config import CODEBOOKS, SpeechConfig
 from zerostream.speech.model import SpeechModel
@@ -33,6 +34,7 @@ class FrameLoop:
         self.variants = Variants(model, store)
         self.talker_cache = model.talker.new_cache(CAPACITY)
         self.predictor_cache = model.predictor.new_cache(CODEBOOKS)
+        self._prefill = Prefill(model.talker, self.talker_cache)
         self.padding = model.embed_text(torch.tensor([config.ids.text_pad], device=self.device))
 
         ids = torch.arange(config.talker_vocabulary, device=self.device)
@@ -61,7 +63,9 @@ class FrameLoop:
         settings = (sampling if forced is None else FORCING).tensor(self.device)
         shape = (CODEBOOKS, self.config.talker_vocabulary)
 
-        hidden, codes = self._prefill(rows), None
+        self.predictor_cache.reset()
+        self.seen.zero_()
+        hidden, codes = self._prefill(rows, options), None
         for index in range(steps):
             noise = draw_noise(shape, generator) if forced is None else forcing_noise(forced[index], shape[1])
             allowed = self.audio_or_end if may_end and index >= MIN_FRAMES else self.audio_only
@@ -91,9 +95,3 @@ class FrameLoop:
         first = model.first_sampler(penalise(logits, self.seen, settings) + allowed, noise, settings)
         self.seen.index_fill_(0, first, True)
         return first, logits
-
-    def _prefill(self, rows: Tensor) -> Tensor:
-        self.talker_cache.reset()
-        self.predictor_cache.reset()
-        self.seen.zero_()
-        return self.model.talker.prefill(rows, self.talker_cache)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Decoder, KVCache, Sampler
+from optim.rows import Lookup, RowLinear
 from zerostream.checkpoints import Layout, nested, renamed
 from zerostream.speech.config import CODEBOOKS, SpeechConfig
 from zerostream.speech.prompt import SILENT
@@ -17,6 +18,7 @@ PUBLISHED_NAMES = {
     "text_out": "talker.text_projection.linear_fc2",
     "first_table": "talker.model.codec_embedding.weight",
     "first_head": "talker.codec_head",
+    "rest_heads": "talker.code_predictor.lm_head",
     "to_predictor": "talker.code_predictor.small_to_mtp_projection",
 }
 
@@ -33,14 +35,15 @@ class SpeechModel(nn.Module):
 
         self.first_table = nn.Parameter(torch.empty(config.talker_vocabulary, width))
         self.talker = Decoder(config.talker)
-        self.first_head = nn.Linear(width, config.talker_vocabulary, bias=False)
+        self.first_head = RowLinear(width, config.talker_vocabulary, bias=False)
         self.first_sampler = Sampler(config.talker_vocabulary)
 
-        # The 15 tables and the 15 heads, each set end to end.
+        # The 15 tables, end to end.
         self.rest_tables = nn.Parameter(torch.empty((CODEBOOKS - 1) * self.codebook_size, width))
-        self.to_predictor = nn.Identity() if width == inner else nn.Linear(width, inner)
+        self.lookup = Lookup()
+        self.to_predictor = nn.Identity() if width == inner else RowLinear(width, inner)
         self.predictor = Decoder(config.predictor)
-        self.rest_heads = nn.Parameter(torch.empty((CODEBOOKS - 1) * self.codebook_size, inner))
+        self.rest_heads = nn.ModuleList(RowLinear(inner, self.codebook_size, bias=False) for _ in range(CODEBOOKS - 1))
         self.rest_sampler = Sampler(self.codebook_size)
 
     def embed_text(self, ids: Tensor) -> Tensor:
@@ -61,12 +64,12 @@ class SpeechModel(nn.Module):
         """From the talker's `hidden` [1, H] and `first` code [1], a frame's codes [16] and logits [15, V]."""
         tables = self.rest_tables.split(self.codebook_size)
         codes, logits = [first], []
-        for index, head in enumerate(self.rest_heads.split(self.codebook_size)):
+        for index, head in enumerate(self.rest_heads):
             if index == 0:
                 state = self.predictor.prefill(self.to_predictor(torch.cat((hidden, self.first_table[first]))), cache)
             else:
-                state = self.predictor.step(self.to_predictor(tables[index - 1][codes[-1]]), cache)
-            logits.append(F.linear(state, head))
+                state = self.predictor.step(self.to_predictor(self.lookup(tables[index - 1], codes[-1])), cache)
+            logits.append(head(state))
             codes.append(self.rest_sampler(logits[-1], noise[index], settings))
         return torch.cat(codes), torch.cat(logits)
 
@@ -75,13 +78,11 @@ class SpeechModel(nn.Module):
             part, dot, leaf = name.partition(".")
             return PUBLISHED_NAMES.get(part, part) + dot + leaf
 
-        def stacked(pattern: str, whole: Tensor) -> dict[str, tuple[int, ...]]:
-            return {pattern.format(index): (self.codebook_size, whole.shape[1]) for index in range(CODEBOOKS - 1)}
-
+        table = "talker.code_predictor.model.codec_embedding.{}.weight"
+        shape = (self.codebook_size, self.rest_tables.shape[1])
         return {
             **renamed(self, published),
             **nested(self.talker.checkpoint_layout(), "talker", "talker.model"),
             **nested(self.predictor.checkpoint_layout(), "predictor", "talker.code_predictor.model"),
-            "rest_tables": stacked("talker.code_predictor.model.codec_embedding.{}.weight", self.rest_tables),
-            "rest_heads": stacked("talker.code_predictor.lm_head.{}.weight", self.rest_heads),
+            "rest_tables": {table.format(index): shape for index in range(CODEBOOKS - 1)},
         }

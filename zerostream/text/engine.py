@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optim import Graphed, Options, Sampling, Store, Variants
 from optim.sampling import FORCING, draw_noise, forcing_noise, penalise
+from zerostream.prefill import Prefill
 from zerostream.readback import Readback
 from zerostream.text.chat import Chat
 from zerostream.text.model import TextConfig, TextModel
@@ -33,6 +34,7 @@ class TextEngine(Engine):
         self.config, self.model, self.chat, self.device = config, model, chat, model.table.device
         self.variants = Variants(model, store)
         self.cache = model.decoder.new_cache(config.capacity)
+        self._prefill = Prefill(model.decoder, self.cache)
         self.seen = torch.zeros(config.vocabulary, dtype=torch.bool, device=self.device)
         self.banned = torch.zeros_like(self.seen)
         self._step = cache(lambda on: Graphed(self.step, "steady_graph", enabled=on))
@@ -68,7 +70,7 @@ class TextEngine(Engine):
         generator = torch.Generator(self.device).manual_seed(request.seed)
         size = self.config.vocabulary
 
-        hidden, token = self._prefill(request), None
+        hidden, token = self._begin(request, options), None
         for index in range(request.max_steps):
             noise = draw_noise((size,), generator) if forced is None else forcing_noise(forced[index], size)
             if token is None:
@@ -88,12 +90,11 @@ class TextEngine(Engine):
         self.seen.index_fill_(0, token, True)
         return token, logits
 
-    def _prefill(self, request: TextRequest) -> Tensor:
+    def _begin(self, request: TextRequest, options: Options) -> Tensor:
         prompt = torch.tensor(request.prompt, device=self.device)
-        self.cache.reset()
         self.seen.zero_().index_fill_(0, prompt, True)
         self.banned[list(self.config.end_tokens)] = request.fixed_length
-        return self.model.decoder.prefill(self.model.table[prompt], self.cache)
+        return self._prefill(self.model.table[prompt], options)
 
 
 def _one_ahead(drawn: Iterator[Readback]) -> Iterator[Readback]:
