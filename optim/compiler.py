@@ -6,13 +6,11 @@ and needs no rebinding that a CUDA graph could miss.
 
 from __future__ import annotations
 
-import inspect
 import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from optim import hardware, tally
+from optim import fingerprint, hardware, tally
 from optim.clone import M, clone
+from optim.fingerprint import CONSTANTS, signature
+from optim.loader import LoadedPackage
 from optim.store import Store, Target, digest
 
 log = logging.getLogger(__name__)
@@ -31,11 +31,19 @@ INDUCTOR = {
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: proving each one with a trial build takes many seconds
 }
 
+_FLAT = (Tensor, *CONSTANTS)
+
 
 @dataclass
 class _Runner:
-    run: Callable[[list[Tensor]], Any]
+    run: LoadedPackage
     recorded: tally.Tally
+
+
+@dataclass
+class _Skip:
+    reason: str
+    outdated: Callable[[], bool] = lambda: False
 
 
 class CompiledBlock(nn.Module):
@@ -45,69 +53,100 @@ class CompiledBlock(nn.Module):
     If there is none to be had, the block runs as it is and the tally says why.
     """
 
-    def __init__(self, block: nn.Module, store: Store, runners: dict[Any, _Runner | str]) -> None:
+    def __init__(self, block: nn.Module, store: Store, runners: dict[Any, _Runner | _Skip]) -> None:
         super().__init__()
         self.block, self.store, self.runners = block, store, runners
-        weights = {**dict(block.named_parameters()), **dict(block.named_buffers())}
+        weights = fingerprint.tensors_of(block)
         self.names, self.weights = list(weights), [weight.detach() for weight in weights.values()]
-        self.structure = digest(self.names, _signature(self.weights), [_settings(part) for part in block.modules()])
+        self.structure = digest(self.names, signature(self.weights), fingerprint.settings(block))
 
-    def forward(self, *args: Any) -> Any:
-        key = (self.structure, _signature(args))
-        if key not in self.runners:
-            self.runners[key] = self._obtain(digest(key), args)
-        runner = self.runners[key]
-        if isinstance(runner, str):
-            tally.skip("aoti", runner)
-            return self.block(*args)
-        tally.repeat(runner.recorded)
-        return runner.run([*self.weights, *(arg for arg in args if isinstance(arg, Tensor))])
-
-    def _obtain(self, signature: str, args: tuple[Any, ...]) -> _Runner | str:
-        device = self.weights[0].device
-        name = f"{type(self.block).__name__}-{signature}"
-        sources = frozenset(inspect.getfile(type(part)) for part in self.block.modules())
-        target = Target(hardware.architecture(device), str(torch.__version__), _code_version(sources))
-        recorded = tally.Tally()
+    def __getattr__(self, name: str) -> Any:
+        """Models read attributes of their layers, such as the kind of attention."""
         try:
-            package = self.store.find(name, target)
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__"):
+                raise
+            return getattr(super().__getattr__("block"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        leaves: Sequence[Any] = args
+        nesting = None
+        if kwargs or not all(isinstance(arg, _FLAT) for arg in args):  # flattening is slow, so only when needed
+            leaves, nesting = pytree.tree_flatten((args, kwargs))
+            if strangers := [type(leaf).__name__ for leaf in leaves if not isinstance(leaf, _FLAT)]:
+                what = f"{type(self.block).__name__} was given a {strangers[0]}"
+                tally.skip("aoti", f"{what}, and a package takes only tensors and plain values")
+                return self.block(*args, **kwargs)
+        key = (self.structure, signature(leaves), nesting)
+        runner = self.runners.get(key)
+        if runner is None or (isinstance(runner, _Skip) and runner.outdated()):
+            runner = self.runners[key] = self._obtain(leaves, nesting)
+        if isinstance(runner, _Skip):
+            tally.skip("aoti", runner.reason)
+            return self.block(*args, **kwargs)
+        tally.repeat(runner.recorded)
+        return runner.run([*self.weights, *(leaf for leaf in leaves if isinstance(leaf, Tensor))])
+
+    def _obtain(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
+        store, label = self.store, fingerprint.label(self.block)
+        layout = None if nesting is None else pytree.tree_unflatten(range(len(leaves)), nesting)
+        name = f"{label}-{digest(self.structure, signature(leaves), layout)}"
+        recorded, skip = tally.Tally(), _Skip("")
+        try:
+            device = next(value for value in (*self.weights, *leaves) if isinstance(value, Tensor)).device
+            target = Target(hardware.architecture(device), str(torch.__version__), fingerprint.code_version(self.block))
+            skip.outdated = store.watch(name, target)
+            package = store.find(name, target)
             if package is None:
-                if reason := hardware.aoti_obstacle(device):
-                    return reason
+                refusal = store.refusal(name, target)
+                problem = f"the package for {label} {refusal}" if refusal else f"no package is built for {label}"
+                if obstacle := hardware.aoti_obstacle(device) if store.compile else "compiling is turned off":
+                    skip.reason = f"{problem}, and {obstacle}"
+                    return skip
                 with tally.setup("compile") as cost:
-                    package = self.store.add(name, target, lambda path: self._compile(args, path))
+                    package = store.add(name, target, lambda path: self._compile(leaves, nesting, path))
                 recorded.used.add(cost)
+                if refusal:
+                    tally.skip("package", f"the one stored for {label} {refusal}, so a new one was compiled")
             with tally.setup("load") as cost:
-                run = _load(package.path)
+                run = LoadedPackage(package.path)
         except Exception as error:
             log.exception("AOTI failed for %s", name)
-            return f"{type(self.block).__name__} did not compile or load ({tally.summary(error)})"
+            skip.reason = f"{label} did not compile or load ({tally.summary(error)})"
+            return skip
         recorded.used.add(cost)
         recorded.counts = Counter({**package.counts, "aoti": 1})
         return _Runner(run, recorded)
 
-    def _compile(self, args: tuple[Any, ...], path: Path) -> dict[str, int]:
+    def _compile(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, path: Path) -> dict[str, int]:
         from torch._inductor import aoti_compile_and_package
 
         # Copies, because compiling may run kernels that write to their inputs, and one of those is a live cache.
-        examples = [*self.weights, *(arg.clone() for arg in args if isinstance(arg, Tensor))]
+        examples = (*self.weights, *(_copy(leaf) for leaf in leaves if isinstance(leaf, Tensor)))
+        function = _Weightless(fingerprint.unnumbered(self.block), self.names, leaves, nesting)
         with torch.no_grad(), tally.aside() as traced, warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated parts
-            program = torch.export.export(_Weightless(self.block, self.names, args), tuple(examples), strict=False)
+            program = torch.export.export(function, examples, strict=False)
+            if examples[0].is_cuda and any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
+                raise NotImplementedError("torch.cond is not supported")  # see LoadedPackage: one call loads it all
             aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(INDUCTOR))
         return dict(traced.counts)
 
 
 class _Weightless(nn.Module):
-    """`block` as a function of tensors alone: its weights, then its tensor arguments."""
+    """`block` as a function of tensors alone: its weights, then the tensors among its arguments."""
 
-    def __init__(self, block: nn.Module, names: list[str], args: tuple[Any, ...]) -> None:
+    def __init__(
+        self, block: nn.Module, names: list[str], leaves: Sequence[Any], nesting: pytree.TreeSpec | None
+    ) -> None:
         super().__init__()
 
         def call(tensors: Sequence[Tensor]) -> Any:
             given = iter(tensors[len(names) :])
-            filled = tuple(next(given) if isinstance(arg, Tensor) else arg for arg in args)
-            return torch.func.functional_call(block, dict(zip(names, tensors, strict=False)), filled)
+            filled = tuple(next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+            args, kwargs = (filled, {}) if nesting is None else pytree.tree_unflatten(filled, nesting)
+            return torch.func.functional_call(block, dict(zip(names, tensors, strict=False)), args, kwargs)
 
         self.call = call
 
@@ -115,48 +154,40 @@ class _Weightless(nn.Module):
         return self.call(tensors)
 
 
-def aoti(model: M, blocks: str = "layers", store: Store | None = None) -> M:
-    """A clone of `model` in which the members of every `nn.ModuleList` called `blocks` run compiled.
+def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
+    """A clone of `model` whose repeated blocks run compiled. Apply it last, once the model is on its device.
 
-    Apply it last, once the model is on its device.
+    The blocks are the members of every `nn.ModuleList` whose dotted name ends in `blocks`. Without that, they are
+    the classes that the model lists in `_repeated_blocks`, as diffusers' do, or else the lists called `layers`.
     """
     store = store or Store()
-    runners: dict[Any, _Runner | str] = {}
+    runners: dict[Any, _Runner | _Skip] = {}
+    listed = (getattr(module, "_repeated_blocks", None) or () for module in model.modules())
+    classes = {name for names in listed for name in names} if blocks is None else set()
+    suffix = "layers" if blocks is None else blocks
 
-    def compiled(name: str, module: nn.Module) -> nn.Module | None:
-        if isinstance(module, nn.ModuleList) and f".{name}".endswith(f".{blocks}"):
-            return nn.ModuleList(CompiledBlock(block, store, runners) for block in module)
-        return None
+    def is_block(name: str, module: nn.Module) -> bool:
+        if classes:
+            return type(module).__name__ in classes or isinstance(module, CompiledBlock)
+        parent = name.rpartition(".")[0]
+        return f".{parent}".endswith(f".{suffix}") and isinstance(model.get_submodule(parent), nn.ModuleList)
 
-    result = clone(model, compiled)
-    if not any(isinstance(module, CompiledBlock) for module in result.modules()):
-        raise ValueError(f"aoti found no nn.ModuleList called {blocks!r} in {type(model).__name__}.")
-    return result
-
-
-def _load(path: Path) -> Callable[[list[Tensor]], Any]:
-    # This is what `aoti_load_package` wraps. The wrapper spends seconds importing Inductor and probing the C++
-    # compiler, and then parses JSON on every call. Single-threaded, because the default runner polls CUDA events,
-    # which is illegal during capture.
-    single_threaded, runners, any_device = True, 1, -1
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", single_threaded, runners, any_device)
-    structure = pytree.treespec_loads(loader.get_call_spec()[1])
-    return lambda tensors: pytree.tree_unflatten(loader.boxed_run(tensors), structure)
-
-
-def _signature(values: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple((v.shape, v.stride(), v.dtype, v.device.type) if isinstance(v, Tensor) else v for v in values)
+    found = {name for name, module in model.named_modules() if name and is_block(name, module)}
+    if not found:
+        wanted = f"{' or '.join(sorted(classes))} (its _repeated_blocks)" if classes else f"nn.ModuleList {suffix!r}"
+        lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+        hint = f" Its lists include {', '.join(map(repr, sorted(lists, key=len)[:3]))}." if lists else ""
+        raise ValueError(f"aoti found no {wanted} in {type(model).__name__}.{hint}")
+    # A block inside another is compiled as part of it.
+    outermost = {name for name in found if not any(name.startswith(f"{other}.") for other in found)}
+    if any(isinstance(model.get_submodule(name), CompiledBlock) for name in outermost):
+        raise ValueError(f"aoti has already been applied to the blocks of this {type(model).__name__}.")
+    return clone(model, lambda name, module: CompiledBlock(module, store, runners) if name in outermost else None)
 
 
-def _settings(module: nn.Module) -> tuple[Any, ...]:
-    """The Python values that tracing `module` would freeze."""
-    plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | tuple)}
-    return type(module).__qualname__, sorted(plain.items())
-
-
-@cache
-def _code_version(sources: frozenset[str]) -> str:
-    """A digest of the files that define a block, and of this library's that it may call into."""
-    here = Path(__file__).parent
-    traced = [here / name for name in ("compiler.py", "decoder.py", "rope.py")] + [*here.glob("kernels/*.py")]
-    return digest(sorted({digest(path.read_bytes()) for path in (*traced, *map(Path, sources))}))
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which `clone` gives up for a slice or a broadcast, and which a package freezes."""
+    if not tensor.numel():
+        return tensor.detach().clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import optim
-from optim import Store, Tally, compiler, hardware
+from optim import Store, Tally, fingerprint, hardware
 from tests.helpers import randomised
 
 
@@ -72,7 +72,7 @@ def test_other_weights_load_that_package_and_need_no_compiler(store, no_compiler
 @pytest.mark.parametrize("args", [(torch.randn(3, 8),), (torch.randn(8, 2).T,), (torch.randn(2, 8), 5)])
 def test_another_shape_stride_or_python_value_never_reaches_that_package(store, no_compiler, args):
     tally = attempt(randomised(Stack()), store, *args)
-    assert tally.skipped == {"aoti": "no C++ compiler was found"}
+    assert tally.skipped == {"aoti": "no package is built for Block, and no C++ compiler was found"}
 
 
 @pytest.mark.parametrize("change", ["corrupt", "architecture", "torch", "code"])
@@ -85,7 +85,7 @@ def test_a_package_that_is_corrupt_or_for_another_target_is_not_loaded(store, no
     elif change == "torch":
         monkeypatch.setattr(torch, "__version__", "1.0")
     else:
-        monkeypatch.setattr(compiler, "_code_version", lambda sources: "edited")
+        monkeypatch.setattr(fingerprint, "code_version", lambda block: "edited")
     tally = attempt(randomised(Stack()), store)
     assert (kinds(tally), list(tally.skipped)) == ([], ["aoti"])
 

@@ -1,0 +1,51 @@
+"""Loading an AOTI package so that it can be captured in a graph, and leaves nothing on disk."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+_loading = threading.Lock()
+
+
+class LoadedPackage:
+    """Call it with the package's flat list of tensors.
+
+    torch unpacks a package into the temporary directory, and removes that copy only on an orderly exit, which a
+    ZeroGPU worker never gets. GPU kernels are read from it when first launched, so it goes after the first call.
+    """
+
+    def __init__(self, path: Path) -> None:
+        with zipfile.ZipFile(path) as archive:
+            library = next(name for name in archive.namelist() if name.endswith(".so"))
+        # This is what `aoti_load_package` wraps. The wrapper spends seconds importing Inductor and probing the C++
+        # compiler, and then parses JSON on every call. Single-threaded, because the default runner polls CUDA events,
+        # which is illegal during capture.
+        single_threaded, runners, any_device = True, 1, -1
+        with _loading:
+            earlier = _unpacked_folders(library)
+            self.loader = torch._C._aoti.AOTIModelPackageLoader(
+                str(path), "model", single_threaded, runners, any_device
+            )
+            self.unpacked = _unpacked_folders(library) - earlier
+        self.structure = pytree.treespec_loads(self.loader.get_call_spec()[1])
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        outputs = self.loader.boxed_run(tensors)
+        while self.unpacked:
+            shutil.rmtree(self.unpacked.pop(), ignore_errors=True)
+        return pytree.tree_unflatten(outputs, self.structure)
+
+
+def _unpacked_folders(library: str) -> set[str]:
+    """Where this process has mapped the archive's member `library` from. torch does not say where it unpacks."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    return {line.split(maxsplit=5)[5].removesuffix(f"/{library}") for line in lines if line.endswith(f"/{library}")}
