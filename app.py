@@ -2,21 +2,30 @@
 
 import spaces  # isort: skip  (it must be imported before torch)
 
+import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from zerostream import ui
 from zerostream.catalogue import load_catalogue
+from zerostream.packages import open_store
+from zerostream.precompile import precompile
 from zerostream.worker import Job, Worker
 
+ZERO_GPU = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+
 catalogue = load_catalogue()
-worker = Worker(catalogue.workloads)
+# No visitor's quota pays for a compile: on ZeroGPU only the start-up calls below may build packages.
+worker = Worker(catalogue.workloads, store=open_store(compile=not ZERO_GPU))
 
 
-@spaces.GPU(duration=60, size="large")
+@spaces.GPU(duration=worker.gpu_seconds, size="large")
 def on_gpu(job: Job) -> Iterator[Any]:
     yield from ui.relay(worker, job)
 
 
 if __name__ == "__main__":
+    if ZERO_GPU:
+        precompile(catalogue.workloads, partial(ui.events, on_gpu))
     ui.launch(catalogue, on_gpu)

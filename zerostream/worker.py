@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -91,6 +91,8 @@ class Worker:
             future.result()
         finally:
             cancelled.set()
+            if not future.cancel():
+                wait([future], timeout=2)  # the step in hand ends before the platform takes the GPU back
 
     def gpu_seconds(self, job: Job) -> int:
         return math.ceil(job.gpu_seconds(self._workload(job)))

@@ -1,7 +1,9 @@
 """`python app.py`, through `gradio_client`. On a GPU, speech is full size and all on."""
 
+import asyncio
 import base64
 import wave
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -64,3 +66,29 @@ def test_a_comparison_and_an_ablation_that_fills_in(client):
 def test_bad_input_gets_its_message(client, given, cause):
     with pytest.raises(gradio_client.exceptions.AppError, match=cause):
         client.predict(**given, api_name="/speech")
+
+
+def test_the_endpoints_are_documented_mcp_tools(client):
+    streamable_http = pytest.importorskip("mcp.client.streamable_http")
+    from mcp import ClientSession
+
+    async def converse():
+        async with (
+            streamable_http.streamablehttp_client(f"{client.src}gradio_api/mcp/") as (reading, writing, _),
+            ClientSession(reading, writing) as session,
+        ):
+            await session.initialize()
+            calls = [
+                ("text", {"prompt": "Hi", "max_tokens": 3, "seed": 1}),
+                ("speech", {"text": "Hi", "max_frames": 2}),
+            ]
+            return (await session.list_tools()).tools, [await session.call_tool(*call) for call in calls]
+
+    with ThreadPoolExecutor(1) as pool:  # the browser tests keep an event loop on this thread
+        tools, (reply, sound) = pool.submit(asyncio.run, converse()).result()
+    assert {"speech", "speech_stream", "compare_speech", "ablate_text"} <= {tool.name for tool in tools}
+    for tool in tools:
+        assert tool.description
+        assert [name for name, schema in tool.inputSchema["properties"].items() if not schema.get("description")] == []
+    assert reply.content[0].text == client.predict("Hi", max_tokens=3, seed=1, api_name="/text")[0]
+    assert "speech.wav" in sound.content[0].text

@@ -92,11 +92,12 @@ def click(page, name, role="button"):
 
 
 def choose_example(page, frames):
-    click(page, "Greeting")
-    expect(shown(page.get_by_role("textbox", name="Text"))).not_to_have_value("")
     shown(page.get_by_role("button", name="Sampling and length")).click()
     page.get_by_label("Frame limit").fill(str(frames))
     shown(page.get_by_label("Seed")).fill("1")
+    click(page, "Greeting")
+    expect(shown(page.get_by_role("textbox", name="Text"))).not_to_have_value("")
+    expect(page.get_by_label("Frame limit")).to_have_value(str(frames))
 
 
 def gaps(page):

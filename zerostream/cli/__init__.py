@@ -14,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     run = {
         "serve": commands.serve,
+        "compile": commands.compile_packages,
         "compare": commands.compare,
         "ablate": commands.ablate,
         "report": commands.show_report,

@@ -86,16 +86,27 @@ def build_parser() -> ArgumentParser:
         _use_flag(ablate, default="all")
         _study_flags(ablate, f"{DEFAULT_SECONDS:g}, or {EXHAUSTIVE_SECONDS:g} with --all")
 
+    build = add("compile", "build the AOTI packages and Triton kernels for this machine")
+    _served_flags(build)
+    _use_flag(build, default="all; each subset is built")
+    build.add_argument("--publish", metavar="OWNER/REPO", help="upload the packages to this hub repository")
+
     add("report", "print a saved report as Markdown").add_argument("file", type=Path, metavar="F.json")
     for kind in KINDS.values():
         kind.add_commands(add)
     return parser
 
 
-def _serve_flags(parser: ArgumentParser) -> None:
+def _served_flags(parser: ArgumentParser) -> None:
     _model_flags(parser, "each tab's own; a checkpoint goes to the tab that it fits")
     served = "which tabs to serve, and with what (default: $ZEROSTREAM_MODELS, or all with their default models)"
     parser.add_argument("--models", metavar="NAME[=MODEL],...", help=served)
+    packages = "a folder, or OWNER/REPO@REVISION (default: $ZEROSTREAM_PACKAGES, or the user's cache)"
+    parser.add_argument("--packages", metavar="SOURCE", help=packages)
+
+
+def _serve_flags(parser: ArgumentParser) -> None:
+    _served_flags(parser)
     _use_flag(parser)
     parser.add_argument("--temperature", type=float, metavar="T", help="like --use and --seed, the page's first value")
     parser.add_argument("--host", help="default: 127.0.0.1")

@@ -20,6 +20,8 @@ from zerostream.compare.tables import duration, markdown
 from zerostream.errors import RequestError
 from zerostream.kind import say
 from zerostream.kinds import KINDS
+from zerostream.packages import open_store, publish
+from zerostream.precompile import precompile
 from zerostream.receipt import Receipt
 from zerostream.runner import Delivery, default_options
 from zerostream.seeded import SEEDED_MODELS
@@ -74,11 +76,24 @@ def show_report(args: Namespace) -> None:
 def serve(args: Namespace) -> None:
     from zerostream import ui
 
-    shared = dict.fromkeys(_tabs_for(args.model), args.model)
-    catalogue = load_catalogue({name: model or shared.get(name) for name, model in served_models(args.models).items()})
-    worker = Worker(catalogue.workloads, args.dtype)
+    catalogue = load_catalogue(_models(args))
+    worker = Worker(catalogue.workloads, args.dtype, open_store(args.packages))
     presets = ui.Presets(args.use, args.seed, args.temperature)
     ui.launch(catalogue, lambda job: ui.relay(worker, job), presets, server_name=args.host, server_port=args.port)
+
+
+def compile_packages(args: Namespace) -> int:
+    store = open_store(args.packages)
+    worker = Worker(load_catalogue(_models(args)).workloads, args.dtype, store)
+    if not precompile(worker.workloads, worker.run, args.use):
+        return 1
+    print(publish(store, args.publish) if args.publish else store.folder)
+    return 0
+
+
+def _models(args: Namespace) -> dict[str, str | None]:
+    shared = dict.fromkeys(_tabs_for(args.model), args.model)
+    return {name: model or shared.get(name) for name, model in served_models(args.models).items()}
 
 
 def _tabs_for(model: str | None) -> list[str]:
@@ -102,7 +117,7 @@ def _events(workload: Workload, job: Job, args: Namespace) -> Iterator[Any]:
     """The job's results. Its progress is printed, each line once."""
     workload.load()
     said = set()
-    with closing(Worker({job.workload: workload}, args.dtype).run(job)) as events:
+    with closing(Worker({job.workload: workload}, args.dtype, open_store()).run(job)) as events:
         for event in events:
             if not isinstance(event, Status):
                 yield event

@@ -54,7 +54,17 @@ class Text(Workload):
         top_p: float | None = None,
         repetition_penalty: float | None = None,
     ) -> TextRequest:
-        """Check the input and tokenise it. None means the model's default; for the seed, a random one."""
+        """Check the input and tokenise it.
+
+        Args:
+            prompt: The user's message.
+            max_tokens: The most tokens to make. The default is 256.
+            seed: Makes the reply repeatable. The default is a random one, which the receipt gives.
+            temperature: 0 is greedy. This and the next three default to the model's own.
+            top_k: Draw from this many of the likeliest tokens; 0 cuts nothing.
+            top_p: Draw from the likeliest tokens that make up this share; 1 cuts nothing.
+            repetition_penalty: Above 1 discourages tokens that have appeared.
+        """
         tokens = self.chat.encode(checked_text(prompt, "prompt", MAX_CHARACTERS))
         capacity = self.config.capacity
         room = capacity - len(tokens)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import gradio as gr
+from gradio.utils import get_function_description
 
-from optim import Options
+from optim import SWITCHES, Options
 from zerostream.compare import Ablate, Ablation, Compare
 from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
@@ -22,6 +23,16 @@ from zerostream.ui.study_panels import MAX_BUDGET
 from zerostream.ui.tab import Tab
 from zerostream.worker import Stream
 from zerostream.workload import Request, as_request_error
+
+_SET = f"all, none, or a comma-separated list of {', '.join(SWITCHES)}"
+OWN_ARGUMENTS = {
+    "use": f"The switches: {_SET}.",
+    "a": f"The first set of switches: {_SET}.",
+    "b": "The second set of switches.",
+    "budget": f"The seconds to fit into, at most {MAX_BUDGET}.",
+    "exhaustive": "Measure every combination, not only each switch added and removed.",
+    "intelligibility": "Also transcribe each arm's output, and give its word error rate.",
+}
 
 
 def build(tab: Tab, gpu: GpuCall) -> None:
@@ -95,7 +106,12 @@ def _publish(
             job = make_job(request, *values[len(shared) :])
         yield from serve(job)
 
-    endpoint.__name__, endpoint.__doc__ = name, serve.__doc__
+    described = {**get_function_description(check)[1], **OWN_ARGUMENTS}
+    lines = "".join(f"\n    {parameter.name}: {described.get(parameter.name, '')}" for parameter in parameters)
+    endpoint.__name__, endpoint.__doc__ = (
+        name,
+        f"{name.replace('_', ' ').capitalize()}. {serve.__doc__}\n\nArgs:{lines}",
+    )
     endpoint.__signature__ = inspect.Signature(parameters, return_annotation=returns)  # type: ignore[attr-defined]
     endpoint.__annotations__ = {**{parameter.name: parameter.annotation for parameter in parameters}, "return": returns}
     gr.api(endpoint, api_name=name)

@@ -72,5 +72,6 @@ def launch(catalogue: Catalogue, gpu: GpuCall, presets: Presets | None = None, *
     page = build_page(catalogue, gpu, presets or Presets())
     css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
     # The run history would keep every chunk of every stream in the browser's storage.
+    options = {"mcp_server": True, **options}
     page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
     return page

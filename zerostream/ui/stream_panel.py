@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import gradio as gr
 from optim import SWITCHES, Options
 from zerostream.runner import default_options
 from zerostream.ui.bridge import GpuCall, checking
-from zerostream.ui.streaming import messages
+from zerostream.ui.streaming import Backlog, messages
 from zerostream.ui.tab import Fields, Tab, asset
 from zerostream.ui.views import receipt_html
 from zerostream.worker import Stream
@@ -47,14 +46,10 @@ def build(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
         with checking():
             request = tab.request({name: values[field] for name, field in fields.items()})
         options = Options(**{name: bool(values[box]) for name, box in switches.items()})
-        # The browser may see only the newest of several values, so each holds all messages so far.
-        # Gradio sends just the difference.
-        run_id, sent = uuid.uuid4().hex, [{"type": "status", "message": "Waiting for the GPU…"}]
-        yield {"run": run_id, "messages": list(sent)}, ""
+        backlog = Backlog()
+        yield backlog.add({"type": "status", "message": "Waiting for the GPU…"}), ""
         for message in messages(tab, gpu, Stream(workload.name, request, options)):
-            sent.append(message)
-            shown = receipt_html(message["receipt"]) if message["type"] == "receipt" else ""
-            yield {"run": run_id, "messages": list(sent)}, shown
+            yield backlog.add(message), receipt_html(message["receipt"]) if message["type"] == "receipt" else ""
 
     def tell(event: str) -> str:
         return f"() => document.querySelector('#{live.elem_id} .zs-live').dispatchEvent(new Event('{event}'))"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,26 @@ from zerostream.worker import Status, Stream
 
 MIN_INTERVAL = 0.05
 """Seconds. Tokens come faster than Gradio can send messages, so those that come closer than this are sent together."""
+BACKLOG_CHARACTERS = 12_000_000
+
+
+class Backlog:
+    """A run's latest messages, by number: the value of the page's live component.
+
+    A tab in the background sees only some of the values that it is sent, so each repeats the recent ones.
+    That costs no bandwidth, because Gradio sends the difference between a value and the last.
+    """
+
+    def __init__(self) -> None:
+        self._run, self._count, self._size = uuid.uuid4().hex, 0, 0
+        self._kept: dict[str, dict[str, Any]] = {}
+
+    def add(self, message: dict[str, Any]) -> dict[str, Any]:
+        while self._size > BACKLOG_CHARACTERS:
+            self._size -= len(str(self._kept.pop(next(iter(self._kept)))))
+        self._kept[f"m{self._count}"] = message
+        self._count, self._size = self._count + 1, self._size + len(str(message))
+        return {"run": self._run, "count": self._count, "messages": dict(self._kept)}
 
 
 def messages(tab: Tab, gpu: GpuCall, job: Stream) -> Iterator[dict[str, Any]]:

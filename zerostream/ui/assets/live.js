@@ -36,14 +36,18 @@ const handlers = {
 };
 
 watch("value", () => {
-  const { run: current, messages } = props.value ?? {};
+  const { run: current, count, messages } = props.value ?? {};
   if (!messages) return;
   if (current !== run) {
     [run, handled, running] = [current, 0, true];
     for (const name of ["first", "speed", "made", "setup"]) show(name, "–");
     output.reset();
   }
-  for (; running && handled < messages.length; handled++) handlers[messages[handled].type](messages[handled]);
+  for (; running && handled < count; handled++) {
+    const message = messages[`m${handled}`];
+    if (message) handlers[message.type](message);
+    else end("This page fell too far behind the stream, and the output ends early. Run it again with the page in view.");
+  }
 });
 
 live.addEventListener("zs-failed", () => end("Failed."));

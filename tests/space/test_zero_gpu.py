@@ -1,0 +1,151 @@
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.space.platform import zero_gpu
+
+gradio_client = pytest.importorskip("gradio_client")
+AppError = gradio_client.exceptions.AppError
+
+
+@pytest.fixture(scope="module")
+def space(device, tmp_path_factory):
+    on_gpu = device.type == "cuda"
+    models = f"speech={'seeded' if on_gpu else 'seeded-tiny'},text={'seeded' if on_gpu else 'seeded-tiny'}"
+    built = "all" if on_gpu else "aoti"
+    with zero_gpu(
+        tmp_path_factory.mktemp("space"), on_gpu, ZEROSTREAM_MODELS=models, ZEROSTREAM_COMPILE=built
+    ) as running:
+        yield running
+
+
+@pytest.fixture
+def scheduler(space):
+    space[1].idle, space[1].refusal = True, None
+    return space[1]
+
+
+@pytest.fixture
+def connect(space, tmp_path):
+    return lambda: gradio_client.Client(space[0], verbose=False, download_files=tmp_path)
+
+
+@pytest.fixture
+def speak(connect, scheduler, device):
+    def speak(client=None, **given):
+        given = {"seed": 1, "max_frames": 4, "use": "all" if device.type == "cuda" else "aoti", **given}
+        path, receipt = (client or connect()).predict("Hello there.", **given, api_name="/speech")
+        return Path(path).read_bytes(), receipt
+
+    return speak
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_cold_worker_compiles_nothing_and_a_warm_one_sets_up_nothing(speak, scheduler, device):
+    scheduler.idle, workers = False, len(scheduler.workers)
+    sound, cold = speak()
+    scheduler.idle = True
+    again, warm = speak()
+    assert len(scheduler.workers) == workers + 1
+    assert (sound, cold["engaged"], cold["skipped"]) == (again, cold["requested"], {})
+    assert {"upload", "load"} <= set(cold["setup"])
+    assert "compile" not in cold["setup"]
+    assert (warm["setup"], warm["engaged"]) == ({}, cold["engaged"])
+    if device.type == "cuda":
+        assert "capture" in cold["setup"]
+        assert warm["counters"]["predictor_graph"] == 4
+
+
+def test_a_speech_request_uploads_no_other_model(speak, connect, scheduler):
+    scheduler.idle = False
+    speak()
+    scheduler.idle = True
+    assert "upload" in connect().predict("Hi", max_tokens=2, use="none", api_name="/text")[1]["setup"]
+
+
+def test_a_package_that_start_up_did_not_build_is_skipped_not_compiled(connect, scheduler, device):
+    if device.type == "cuda":
+        pytest.skip("every package is built for the GPU tests")
+    receipt = connect().predict("Hi", max_tokens=3, use="aoti,fp8", api_name="/text")[1]
+    assert (receipt["engaged"], list(receipt["skipped"])) == (["fp8"], ["aoti"])
+    assert "compile" not in receipt["setup"]
+
+
+def test_cold_workers_get_different_seeds(speak, scheduler):
+    scheduler.idle = False
+    assert len({speak(seed=None, use="none", max_frames=1)[1]["seed"] for _ in range(2)}) == 2
+
+
+def test_the_duration_follows_the_request_and_a_default_one_fits_the_quota_several_times(connect, scheduler):
+    def asked(*args, **given):
+        scheduler.refusal = (503, {})
+        with pytest.raises(AppError):
+            client.predict(*args, **given)
+        return int(scheduler.received("/schedule")[-1].parameters["durationSeconds"])
+
+    client, sentence = connect(), "Hello! You are hearing this sentence while the rest of it is still being made."
+    usual = asked(sentence, api_name="/speech")
+    assert asked("Hi.", api_name="/speech") < usual < asked(sentence, use="none", api_name="/speech")
+    assert max(usual, asked(sentence, api_name="/text")) <= 120 / 4
+    assert max(asked(sentence, api_name=name) for name in ("/compare_speech", "/ablate_text")) <= 120 / 2
+
+
+def test_cancelling_releases_the_gpu_within_two_chunks_and_keeps_the_worker(speak, connect, scheduler):
+    sound, _ = speak()
+    workers, since = len(scheduler.workers), len(scheduler.calls)
+    job = connect().submit("Hello there. " * 20, seed=2, use="none", api_name="/speech_stream")
+    eventually(lambda: any(message.get("steps", 0) >= 15 for message in job.outputs()))
+    job.cancel()
+    eventually(lambda: scheduler.received("/release", since))
+    (granted,), (released,) = scheduler.received("/schedule", since), scheduler.received("/release", since)
+    last = [message for message in job.outputs() if message["type"] == "chunk"][-1]
+    # Counted in frames at this run's own pace, so that it holds on any machine. A chunk is 16 frames by now.
+    frames_held = (released.time - granted.time) * 1e3 / (last["elapsed_ms"] / last["steps"])
+    assert frames_held < 15 + 2 * 16
+    assert released.parameters["fail"].lower() == "false"
+    assert (speak()[0], len(scheduler.workers)) == (sound, workers)
+
+
+def test_bad_input_never_reaches_the_scheduler(speak, scheduler):
+    since = len(scheduler.calls)
+    with pytest.raises(AppError, match="Unknown speaker"):
+        speak(speaker="nobody")
+    assert scheduler.calls[since:] == []
+
+
+@pytest.mark.parametrize(
+    ("refusal", "words"), [((429, {"left": 10, "wait": 3600}), "reached its GPU limit|quota"), ((503, {}), "No GPU")]
+)
+def test_a_refusal_reads_clearly(speak, scheduler, refusal, words):
+    scheduler.refusal = refusal
+    with pytest.raises(AppError, match=words):
+        speak()
+
+
+def test_a_killed_worker_costs_one_request(speak, connect, scheduler):
+    sound, _ = speak()
+    job = connect().submit("Hello there. " * 20, seed=2, use="none", api_name="/speech_stream")
+    eventually(lambda: any(message["type"] == "chunk" for message in job.outputs()))
+    os.kill(scheduler.workers[-1], signal.SIGKILL)
+    with pytest.raises(AppError, match="GPU task aborted"):
+        job.result()
+    assert speak()[0] == sound
+
+
+def test_eight_clients_at_once_each_get_their_solo_result(speak, connect):
+    clients = [connect() for _ in range(8)]
+    solo = [speak(clients[0], seed=seed)[0] for seed in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda seed: speak(clients[seed], seed=seed)[0], range(8)))
+    assert len(set(solo)) == 8
+    assert together == solo
