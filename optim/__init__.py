@@ -13,7 +13,7 @@ from optim.fusion import fuse
 from optim.graphs import Graphed
 from optim.hardware import Unavailable
 from optim.options import SWITCHES, Options
-from optim.quantise import fp8
+from optim.quantise import fp8, fp8_report
 from optim.sampling import Sampler, Sampling
 from optim.store import Store
 from optim.tally import Tally
@@ -36,5 +36,6 @@ __all__ = [
     "aoti",
     "compare",
     "fp8",
+    "fp8_report",
     "fuse",
 ]

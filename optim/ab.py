@@ -65,6 +65,8 @@ def compare(
     clock: Callable[[], float] = time.perf_counter,
 ) -> Speedup:
     """Time `pairs` runs of each callable after `warmup` untimed ones. Work queued on the GPU is waited for."""
+    if pairs < 2 or warmup < 0:
+        raise ValueError(f"compare needs at least 2 pairs and a warmup of 0 or more, not {pairs} and {warmup}.")
     durations: tuple[list[float], list[float]] = ([], [])
     for index in range(-warmup, pairs):
         for arm, kept in turn_order(list(zip((a, b), durations, strict=True)), index):

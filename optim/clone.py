@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from types import MethodType
 from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -21,14 +24,40 @@ def clone(model: M, replace: Callable[[str, nn.Module], nn.Module | None] = lamb
     def visit(name: str, module: nn.Module) -> nn.Module:
         if module not in copies:
             twin = copy.copy(module)
-            vars(twin).update({key: copy.copy(held) for key, held in vars(module).items() if _is_registry(key, held)})
+            vars(twin).update({key: _carried(key, held, module, twin) for key, held in vars(twin).items()})
             for key, child in module._modules.items():
                 twin._modules[key] = None if child is None else visit(f"{name}.{key}".lstrip("."), child)
             replacement = replace(name, twin)
             copies[module] = twin if replacement is None else replacement
         return copies[module]
 
-    return visit("", model)  # type: ignore[return-value]
+    try:
+        return visit("", model)  # type: ignore[return-value]
+    finally:
+        del visit  # it refers to itself, and so would hold the originals until the next collection
+
+
+def moved(model: M, device: torch.device) -> M:
+    """A clone on `device`. `Module.to` would move the original too, since the two share their parameters."""
+    result = clone(model)
+    copies: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+    for module in result.modules():
+        for table in (module._parameters, module._buffers):
+            for key, held in table.items():
+                if held is not None and held not in copies:
+                    there = held.detach().to(device)
+                    copies[held] = nn.Parameter(there, held.requires_grad) if isinstance(held, nn.Parameter) else there
+                table[key] = None if held is None else copies[held]  # type: ignore[assignment]
+    return result
+
+
+def _carried(key: str, held: object, module: nn.Module, twin: nn.Module) -> object:
+    """An attribute as the twin should have it. A `forward` set on the instance would otherwise run the original."""
+    if isinstance(held, MethodType) and held.__self__ is module:
+        return MethodType(held.__func__, twin)
+    if isinstance(held, partial) and held.args and held.args[0] is module:
+        return partial(held.func, twin, *held.args[1:], **held.keywords)
+    return copy.copy(held) if _is_registry(key, held) else held
 
 
 def _is_registry(key: str, value: object) -> bool:

@@ -78,6 +78,9 @@ class CompiledBlock(nn.Module):
                 what = f"{type(self.block).__name__} was given a {strangers[0]}"
                 tally.skip("aoti", f"{what}, and a package takes only tensors and plain values")
                 return self.block(*args, **kwargs)
+        if torch._C._is_any_autocast_enabled():
+            tally.skip("aoti", "a package cannot follow autocast, so cast the model instead")
+            return self.block(*args, **kwargs)
         key = (self.structure, signature(leaves), nesting)
         runner = self.runners.get(key)
         if runner is None or (isinstance(runner, _Skip) and runner.outdated()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cache
@@ -24,6 +25,7 @@ NEVER_TRACED = {"ab", "cuda_graph", "fidelity", "graphs", "loader", "options", "
 INDEX = "layer_idx"
 """transformers numbers its layers, to find their place in a cache. That alone should not cost a package each."""
 
+_GIVEN = {"torch", *sys.stdlib_module_names}  # torch has its own place in the target
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 
@@ -74,8 +76,7 @@ def code_version(block: nn.Module) -> str:
     """A digest of the files that define the block's parts, and of this library's that it may call into."""
     held = [value for part in block.modules() for value in (part, *_attributes(part).values())]
     classes = {base for value in held if callable(value) for base in type(value).__mro__}
-    # torch's own files are covered by its version.
-    ours = (cls for cls in classes if cls.__module__.partition(".")[0] not in ("builtins", "torch", "functools"))
+    ours = (cls for cls in classes if cls.__module__.partition(".")[0] not in _GIVEN)
     return _digest_files(frozenset(inspect.getfile(cls) for cls in ours))
 
 

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from optim import hardware
 from optim.clone import M, clone
 from optim.decoder import Decoder
 from optim.fused_decoder import fused_part
+from optim.fused_stock import fused_stack, is_stack
 
 
 def fuse(model: M) -> M:
     """A clone of `model` with its decoders and samplers fused. Apply it after `fp8` and before `aoti`.
 
-    Raises `Unavailable` if the kernels cannot run here, or if a fused layer does not match its original.
+    An `optim.Decoder` gets whole fused layers. A transformers text model has each residual add folded into the
+    RMSNorm after it. Raises `Unavailable` if the kernels cannot run here, or a fused layer cannot be shown to
+    match its original.
     """
+    if not any(type(module) is Decoder or is_stack(module) for module in model.modules()):
+        raise ValueError(
+            f"fuse found no optim.Decoder, and no module with embed_tokens, layers and norm, in {type(model).__name__}."
+        )
     if reason := hardware.kernel_obstacle(hardware.device_of(model)):
         raise hardware.Unavailable(reason)
-    if not any(type(module) is Decoder for module in model.modules()):
-        raise ValueError(f"fuse found no optim.Decoder in {type(model).__name__}.")
-    return clone(model, fused_part)
+    return clone(model, _fused)
+
+
+def _fused(name: str, module: nn.Module) -> nn.Module | None:
+    return fused_stack(name, module) if is_stack(module) else fused_part(name, module)

@@ -1,6 +1,8 @@
 import copy
 import subprocess
 import sys
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -56,6 +58,57 @@ def test_fp8_converts_the_blocks_and_spares_the_head():
     converted = optim.fp8(model)
     assert sum(isinstance(module, FP8Linear) for module in converted.modules()) == 4 * CONFIG.layers
     assert type(converted["head"]) is nn.Linear
+
+
+def test_fp8_follows_its_predicate_and_reports_what_it_converted():
+    model = random_decoder(CONFIG, dtype=torch.bfloat16)
+    converted = optim.fp8(model, lambda name, linear: linear.in_features == 80 and ".0." not in name)
+    report = optim.fp8_report(converted)
+    assert (report.converted, len(report.kept)) == (("layers.1.down", "layers.2.down"), 10)
+    assert (report.bytes_before, report.bytes_after) == (2 * 48 * 80 * 2, 2 * 48 * (80 + 4))
+    assert (converted.layers[1].down.in_features, converted.layers[1].down.out_features) == (80, 48)
+    with pytest.raises(ValueError, match=r"of its 12, such as 'layers\.0\.qkv', none was accepted by `where`"):
+        optim.fp8(model, lambda name, linear: False)
+
+
+def test_fp8_keeps_no_hold_on_the_weights_that_it_replaces():
+    model = random_decoder(CONFIG)
+    replaced, shared = weakref.ref(model.layers[0].qkv.weight), weakref.ref(model.norm.weight)
+    model = optim.fp8(model)
+    assert replaced() is None
+    assert shared() is model.norm.weight
+
+
+@pytest.mark.parametrize("target", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fp8_can_build_its_clone_on_another_device(target):
+    model = nn.ModuleDict({"body": random_decoder(CONFIG), "table": nn.Embedding(9, 48), "head": nn.Linear(48, 9)})
+    model["head"].weight = model["table"].weight
+    converted = optim.fp8(model, device=target)
+    assert {tensor.device.type for tensor in converted.state_dict().values()} == {target}
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {"cpu"}
+    assert converted["head"].weight is converted["table"].weight
+    assert converted["body"].layers[0].qkv.weight.dtype == torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 4), (3, 50)])
+def test_an_fp8_linear_is_its_rounded_weights_for_any_number_of_rows(device, shape):
+    layer, x = FP8Linear(nn.Linear(40, 24, device=device)), torch.randn(*shape, 40, device=device)
+    expected = x.double() @ (layer.weight.float() * layer.scale[:, None]).double().T + layer.bias
+    with Tally().active() as tally:
+        torch.testing.assert_close(layer(x), expected.float())
+    assert tally.counts == {"fp8": 1}
+    with pytest.raises(ValueError, match="takes 40 features"):
+        layer(torch.randn(2, 20, device=device))
+
+
+@pytest.mark.parametrize("bind", [lambda model: model.forward, lambda model: partial(nn.Sequential.forward, model)])
+def test_a_forward_set_on_the_instance_runs_the_clone(bind):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model.forward = bind(model)
+    with Tally().active() as tally:
+        optim.fp8(model, lambda name, linear: True)(torch.randn(4))
+        model(torch.randn(4))
+    assert tally.counts == {"fp8": 1}
 
 
 @pytest.mark.parametrize("transform", [optim.fp8, optim.fuse, optim.aoti])
