@@ -10,7 +10,7 @@ from typing import Any
 from zerostream import ui
 from zerostream.catalogue import load_catalogue
 from zerostream.packages import open_store
-from zerostream.precompile import precompile
+from zerostream.precompile import precompile, prepare_to_fork
 from zerostream.worker import Job, Worker
 
 ZERO_GPU = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
@@ -28,4 +28,5 @@ def on_gpu(job: Job) -> Iterator[Any]:
 if __name__ == "__main__":
     if ZERO_GPU:
         precompile(catalogue.workloads, partial(ui.events, on_gpu))
+        prepare_to_fork()
     ui.launch(catalogue, on_gpu)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from optim.clone import M, clone
 from zerostream.errors import CheckpointError, DownloadError
+from zerostream.upload import upload
 
 Layout = dict[str, dict[str, tuple[int, ...]]]
 """For each of a module's tensors, the names and shapes of the checkpoint tensors that are concatenated into it."""
@@ -130,7 +131,12 @@ def nested(layout: Layout, attribute: str, prefix: str) -> Layout:
 
 
 def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
-    """A copy on `device`. The original stays on the host, where a forked worker or another precision can use it."""
-    copy = clone(module)
-    copy.load_state_dict({name: held.to(device).to(dtype) for name, held in module.state_dict().items()}, assign=True)
+    """A copy on `device`. The original stays on the host, where a forked worker or another precision can use it.
+
+    Tensors that the module lists in `stays_on_host` are shared with the original as they are.
+    """
+    copy, tensors = clone(module), module.state_dict()
+    staying = {name: tensors.pop(name) for name in getattr(module, "stays_on_host", ())}
+    moved = {name: tensor.to(dtype) for name, tensor in upload(tensors, device).items()}
+    copy.load_state_dict({**moved, **staying}, assign=True)
     return copy

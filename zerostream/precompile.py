@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from optim import Options
@@ -65,3 +68,11 @@ def precompile(
                 problems.append(f"{offered.model} could not be prepared ({summary(error)}).")
     say(*problems or ["Packages and kernels are ready."])
     return not problems
+
+
+def prepare_to_fork() -> None:
+    """Do once, in the web process, what every cold worker would otherwise repeat. Nothing here touches the GPU."""
+    if find_spec("triton"):
+        import_module("optim.kernels.gpu")
+        import_module("triton.runtime.cache").triton_key()  # hashes Triton's own library, and remembers the result
+    gc.freeze()  # or a worker's first collection would write to, and so copy, every page of inherited objects

@@ -26,14 +26,17 @@ PUBLISHED_NAMES = {
 class SpeechModel(nn.Module):
     """Tables are read by indexing, which tolerates the sampler's INVALID token where `nn.Embedding` would not."""
 
+    stays_on_host = ("text_table",)
+    """It is a third of the weights, and a request reads a few of its rows."""
+
     def __init__(self, config: SpeechConfig) -> None:
         super().__init__()
         width, inner, self.codebook_size = config.talker.width, config.predictor.width, config.codec.codebook_size
+        self.first_table = nn.Parameter(torch.empty(config.talker_vocabulary, width))
         self.text_table = nn.Parameter(torch.empty(config.text_vocabulary, config.text_width))
         self.text_in = nn.Linear(config.text_width, config.text_width)
         self.text_out = nn.Linear(config.text_width, width)
 
-        self.first_table = nn.Parameter(torch.empty(config.talker_vocabulary, width))
         self.talker = Decoder(config.talker)
         self.first_head = RowLinear(width, config.talker_vocabulary, bias=False)
         self.first_sampler = Sampler(config.talker_vocabulary)
@@ -47,7 +50,7 @@ class SpeechModel(nn.Module):
         self.rest_sampler = Sampler(self.codebook_size)
 
     def embed_text(self, ids: Tensor) -> Tensor:
-        return self.text_out(F.silu(self.text_in(self.text_table[ids])))
+        return self.text_out(F.silu(self.text_in(self.text_table[ids.cpu()].to(self.first_table))))
 
     def embed_prompt(self, text_ids: Tensor, codec_ids: Tensor) -> Tensor:
         """Each row [T, H] is a text vector plus, unless its id is SILENT, a codec vector."""
