@@ -137,6 +137,8 @@ def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
     """
     copy, tensors = clone(module), module.state_dict()
     staying = {name: tensors.pop(name) for name in getattr(module, "stays_on_host", ())}
-    moved = {name: tensor.to(dtype) for name, tensor in upload(tensors, device).items()}
+    moved = upload(tensors, device)
+    for name in moved:  # one at a time, so that two whole copies never exist
+        moved[name] = moved[name].to(dtype)
     copy.load_state_dict({**moved, **staying}, assign=True)
     return copy
