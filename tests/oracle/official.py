@@ -1,7 +1,7 @@
 """Run the official `qwen-tts` package as an oracle. It needs an environment of its own: see docs/development.md.
 
 python -m tests.oracle.official fixtures             # rewrite tests/fixtures/
-python -m tests.oracle.official speak FOLDER F.npz   # the first case, on any checkpoint
+python -m tests.oracle.official speak FOLDER F.npz   # the cases that fit any checkpoint
 """
 
 import json
@@ -13,8 +13,8 @@ from unittest.mock import MagicMock
 import numpy as np
 import torch
 
-from tests.oracle.cases import CASES, CODEC_FRAMES, FIXTURES, FRAMES
-from tests.oracle.checkpoint import write_checkpoint
+from tests.oracle.cases import CASES, CODEC_FRAMES, FIXTURES, FRAMES, VOICE_CASES, clip, full_size_cases
+from tests.oracle.checkpoint import voice_layout, write_checkpoint
 from zerostream.speech.config import LANGUAGES, SPEAKERS
 from zerostream.speech.prompt import load_encoder
 
@@ -27,6 +27,8 @@ sys.modules.update(
 )
 
 from qwen_tts.core.models import Qwen3TTSConfig, Qwen3TTSForConditionalGeneration  # noqa: E402
+from qwen_tts.core.models.configuration_qwen3_tts import Qwen3TTSSpeakerEncoderConfig  # noqa: E402
+from qwen_tts.core.models.modeling_qwen3_tts import Qwen3TTSSpeakerEncoder  # noqa: E402
 from qwen_tts.core.tokenizer_12hz.configuration_qwen3_tts_tokenizer_v2 import Qwen3TTSTokenizerV2Config  # noqa: E402
 from qwen_tts.core.tokenizer_12hz.modeling_qwen3_tts_tokenizer_v2 import Qwen3TTSTokenizerV2Model  # noqa: E402
 
@@ -118,6 +120,18 @@ def decode(model, codes):
     return model.speech_tokenizer.model.decoder(codes.T[None]).flatten()
 
 
+def clone(model, case):
+    """What the official wrapper makes of a clip. It is given the closing silence, which is zerostream's addition."""
+    in_context = "transcript" in case
+    samples = np.pad(clip(case["seconds"]), (0, 12_000 * in_context))
+    return {
+        "ref_spk_embedding": [model.extract_speaker_embedding(samples, 24_000)],
+        "ref_code": [model.speech_tokenizer.encode(samples, sr=24_000).audio_codes[0] if in_context else None],
+        "x_vector_only_mode": [not in_context],
+        "icl_mode": [in_context],
+    }
+
+
 def speak(model, folder, case, frames):
     encode, talker = load_encoder(folder), model.talker
     inputs, first, rest = [], [], []
@@ -129,25 +143,29 @@ def speak(model, folder, case, frames):
             for head in talker.code_predictor.lm_head
         ),
     ]
-    instruct = case.get("instruct")
+    instruct, voice = case.get("instruct"), clone(model, case) if "seconds" in case else None
     (codes,), _ = model.generate(
         input_ids=[torch.tensor([ROLE + encode(case["text"]) + CLOSE + ROLE])],
         instruct_ids=[torch.tensor([[151644, 872, 198, *encode(instruct), *CLOSE]]) if instruct else None],
-        languages=[case["language"]],
-        speakers=[case["speaker"]],
-        non_streaming_mode=True,
+        ref_ids=[torch.tensor([ROLE + encode(case.get("transcript", "")) + CLOSE])],
+        voice_clone_prompt=voice,
+        languages=[case.get("language", "auto")],
+        speakers=[case.get("speaker")],
+        non_streaming_mode=not case.get("stream_text"),
         do_sample=False,
         subtalker_dosample=False,
         max_new_tokens=frames + 1,
     )
     for hook in hooks:
         hook.remove()
+    reference = voice["ref_code"][0] if "transcript" in case else codes[:0]
     return {
+        "reference": reference,
         "prefill": inputs[0][0],
         "codes": codes,
         "first_logits": torch.stack(first[:frames])[:, ::16],
         "rest_logits": torch.stack(rest).view(frames, 15, -1)[..., ::64],
-        "audio": decode(model, codes),
+        "audio": decode(model, torch.cat((reference, codes)))[len(reference) * 1920 :],
     }
 
 
@@ -166,11 +184,33 @@ def write_fixtures():
         np.savez_compressed(FIXTURES / f"qwen3-tts-{size}.npz", **{key: value.numpy() for key, value in arrays.items()})
 
 
+def write_voice_fixtures():
+    config = {"enc_dim": 32, "enc_channels": [16, 16, 16, 16, 48], "enc_attention_channels": 8, "enc_se_channels": 12}
+    tensors = Qwen3TTSSpeakerEncoder(Qwen3TTSSpeakerEncoderConfig(**config)).state_dict()
+    shapes = {f"speaker_encoder.{name}": list(tensor.shape) for name, tensor in tensors.items()}
+    content = json.dumps({"config": config, "shapes": shapes}, separators=(",", ":"))
+    (FIXTURES / "qwen3-tts-speaker-encoder.json").write_text(content + "\n")
+    for kind, cases in VOICE_CASES.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = write_checkpoint(Path(temporary), voice_layout(kind))
+            np.savez_compressed(FIXTURES / f"qwen3-tts-{kind}.npz", **speak_all(folder, cases, FRAMES, stride=7))
+
+
+def speak_all(folder, cases, frames, stride):
+    model, arrays = load(folder), {}
+    for name, case in cases.items():
+        spoken = speak(model, folder, case, frames)
+        spoken["audio"] = spoken["audio"][::stride]
+        arrays |= {f"{name}.{key}": value.numpy() for key, value in spoken.items()}
+    return arrays
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     if sys.argv[1] == "fixtures":
         write_fixtures()
+        write_voice_fixtures()
     else:
         source = Path(sys.argv[2])
-        result = speak(load(source), source, CASES["0b6"]["english"], 12)
-        np.savez(sys.argv[3], **{key: value.numpy() for key, value in result.items()})
+        kind = json.loads((source / "config.json").read_text())["tts_model_type"]
+        np.savez(sys.argv[3], **speak_all(source, full_size_cases(kind), 12, stride=1))

@@ -9,9 +9,12 @@ from safetensors.torch import load_file, save_file
 from tests.helpers import published
 from zerostream.errors import CheckpointError
 from zerostream.speech import Speech, loader
+from zerostream.speech.cloning import code_encoder
+from zerostream.speech.cloning.speaker_encoder import SpeakerEncoder
 from zerostream.speech.codec import UNUSED_TENSORS, Codec
 from zerostream.speech.config import SEEDED
 from zerostream.speech.model import SpeechModel
+from zerostream.speech.picker import stand_in
 
 
 @pytest.fixture
@@ -26,20 +29,23 @@ def refusal(folder):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(("size", "stand_in"), [("0.6B", "seeded"), ("1.7B", "seeded-1.7b")])
-def test_the_published_layout_and_its_seeded_stand_in_are_ours(size, stand_in):
-    folder = published(f"Qwen3-TTS-12Hz-{size}-CustomVoice")
-    config = loader.read_config(folder)
-    for field in ("codec", "ids", "speakers", "languages", "dialects", "takes_instructions"):
-        assert getattr(config, field) == getattr(SEEDED[stand_in], field)
+@pytest.mark.parametrize("model", loader.REVISIONS)
+def test_the_published_layout_and_its_seeded_stand_in_are_ours(model):
+    folder, seeded = published(model.removeprefix("Qwen/")), SEEDED[stand_in(model)]
+    config, codec = loader.read_config(folder), folder / "speech_tokenizer"
+    for field in ("codec", "code_encoder", "ids", "speakers", "languages", "dialects", "takes_instructions", "mode"):
+        assert getattr(config, field) == getattr(seeded, field)
     with torch.device("meta"):
-        modules = [(SpeechModel(config), folder), (SpeechModel(SEEDED[stand_in]), folder)]
-        modules.append((Codec(config.codec), folder / "speech_tokenizer"))
-    for module, home in modules:
+        modules = [(SpeechModel(each), folder, r"speaker_encoder\..*") for each in (config, seeded)]
+        modules.append((Codec(config.codec), codec, UNUSED_TENSORS))
+        modules.append((code_encoder.CodeEncoder(config.code_encoder), codec, code_encoder.UNUSED_TENSORS))
+        if config.mode == "base":
+            modules += [(SpeakerEncoder(each.speaker_encoder), folder, r"talker\..*") for each in (config, seeded)]
+    for module, home, unused in modules:
         header = json.loads((home / "model.safetensors.header.json").read_text())
         shapes = {name: tuple(entry["shape"]) for name, entry in header.items() if "shape" in entry}
         ours = {name: shape for sources in module.checkpoint_layout().values() for name, shape in sources.items()}
-        assert ours == {name: shape for name, shape in shapes.items() if not re.fullmatch(UNUSED_TENSORS, name)}
+        assert ours == {name: shape for name, shape in shapes.items() if not re.fullmatch(unused, name)}
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "speech_tokenizer/model.safetensors"])

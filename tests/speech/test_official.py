@@ -8,17 +8,23 @@ import pytest
 import torch
 
 from tests.helpers import NONE, ROOT, run, runner_for, snr_db
-from tests.oracle.cases import CASES, FIXTURES, FRAMES
+from tests.oracle.cases import CASES, FIXTURES, FRAMES, VOICE_CASES, clip, full_size_cases
 from zerostream.speech import Speech
 from zerostream.speech.codec import CodecState
 
 
-def check(speech, case, frames, official, stride):
-    runner = runner_for(speech)
+def check(speech, case, frames, stored, name, stride):
+    official = {key.removeprefix(f"{name}."): stored[key] for key in stored if key.startswith(f"{name}.")}
+    runner, case, cloned = runner_for(speech), dict(case), []
+    if "seconds" in case:
+        case["voice"] = voice = speech.clone(clip(case.pop("seconds")), case.pop("transcript", None))
+        cloned = [torch.from_numpy(part) for part in (voice.embedding, voice.codes) if part is not None]
+        assert voice.frames == len(official["reference"])
+        if voice.frames:
+            assert len(set(official["reference"][:, 0])) > 4
+            np.testing.assert_array_equal(voice.codes, official["reference"])
     request = speech.request(**case, temperature=0, max_frames=frames)
-    prefill = runner.engine.model.embed_prompt(
-        torch.tensor(request.prompt.text_ids), torch.tensor(request.prompt.codec_ids)
-    )
+    prefill = runner.engine.rows(request.prompt, *cloned)
     np.testing.assert_allclose(prefill, official["prefill"], atol=1e-5)
     made = list(runner.engine.frames(request, NONE))
     np.testing.assert_allclose(torch.cat([f.first_logits for f in made])[:, ::16], official["first_logits"], atol=2e-4)
@@ -28,15 +34,20 @@ def check(speech, case, frames, official, stride):
     result = run(runner, request)
     np.testing.assert_array_equal(result.codes, official["codes"])
     snr = snr_db(result.audio[::stride], official["audio"])
-    print(f"{speech.model}: {snr:.1f} dB")
+    print(f"{speech.model}, {name}: {snr:.1f} dB")
     assert snr > 70
 
 
 @pytest.mark.parametrize(("size", "name"), [(size, name) for size in CASES for name in CASES[size]])
 def test_prefill_logits_codes_and_audio(tiny_checkpoints, size, name):
     stored = np.load(FIXTURES / f"qwen3-tts-{size}.npz")
-    official = {key.removeprefix(f"{name}."): stored[key] for key in stored if key.startswith(f"{name}.")}
-    check(Speech(str(tiny_checkpoints[size])), CASES[size][name], FRAMES, official, stride=7)
+    check(Speech(str(tiny_checkpoints[size])), CASES[size][name], FRAMES, stored, name, stride=7)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in VOICE_CASES for name in VOICE_CASES[kind]])
+def test_designed_and_cloned_voices(voice_checkpoints, kind, name):
+    stored = np.load(FIXTURES / f"qwen3-tts-{kind}.npz")
+    check(Speech(str(voice_checkpoints[kind])), VOICE_CASES[kind][name], FRAMES, stored, name, stride=7)
 
 
 def test_the_codec_past_its_window(tiny_checkpoints):
@@ -56,4 +67,6 @@ def test_a_full_size_checkpoint(tmp_path):
     subprocess.run(
         [os.environ["QWEN_TTS_PYTHON"], "-m", "tests.oracle.official", "speak", folder, output], cwd=ROOT, check=True
     )
-    check(Speech(folder), CASES["0b6"]["english"], 12, np.load(output), stride=1)
+    speech = Speech(folder)
+    for name, case in full_size_cases(speech.config.mode).items():
+        check(speech, case, 12, np.load(output), name, stride=1)

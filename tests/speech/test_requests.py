@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from tests.helpers import published
 from zerostream.errors import RequestError
 from zerostream.speech import Speech
+from zerostream.speech.cloning.voice import Voice
 from zerostream.speech.prompt import load_encoder
 from zerostream.speech.request import CAPACITY
 
@@ -26,8 +28,9 @@ def real_tokens():
     [
         ({"text": ""}, "text is empty"),
         ({"text": " \r\n\ufeff"}, "text is empty"),
-        ({"text": "a" * 1001}, "1,001 characters, and the limit is 1,000"),
-        ({"text": "😀" * 400}, "tokens, and the limit is 900"),
+        ({"text": "a" * 20_001}, "20,001 characters, and the limit is 20,000"),
+        ({"instruct": "😀" * 400}, "tokens, and the limit is 500"),
+        ({"instruct": 5}, "instruction"),
         ({"text": "a\udcffb"}, "not valid Unicode"),
         ({"speaker": "bob\nby"}, "Unknown speaker 'bob\\nby': choose from aiden"),
         ({"language": "klingon"}, "Unknown language 'klingon'"),
@@ -55,9 +58,9 @@ def test_there_are_nine_speakers_and_ten_languages(speech):
 
 
 def test_the_cap_grows_with_the_text_and_fits_the_cache(speech):
-    short, longer, longest = (speech.request("a" * length, max_frames=10**6) for length in (2, 20, 880))
+    short, longer, longest = (speech.request("a" * length, max_frames=10**6) for length in (2, 20, 400))
     assert (short.max_steps, longer.max_steps) == (54, 230)
-    assert len(longest.prompt) + longest.max_steps < CAPACITY
+    assert len(longest.prompt) + longest.max_steps == CAPACITY - 1
 
 
 def test_control_tokens_in_the_text_are_text(real_tokens):
@@ -78,13 +81,24 @@ def test_tokens_equal_the_published_tokenizers(real_tokens):
     ]
 
 
-def test_prefill_lengths_equal_the_official_ones(real_tokens):
+def test_all_twelve_prefill_layouts_equal_the_official_ones(real_tokens):
     golden = json.loads(published("qwen3-tts-golden/prefill_lengths.json").read_text())
-    cases = {
-        "cv English ns=True": {"language": "english"},
-        "cv Auto ns=True": {},
-        "cv dylan auto": {"speaker": "dylan"},
-        "cv instruct": {"language": "english", "instruct": golden["instruct"]},
+    embedding, codes = np.zeros(2048, np.float32), np.zeros((golden["ref_frames"], 16), np.int64)
+    english, instructed = {"language": "english"}, {"language": "english", "instruct": golden["instruct"]}
+    voices = {
+        "cv English": ("", english),
+        "cv Auto": ("", {}),
+        "cv dylan auto": ("", {"speaker": "dylan"}),
+        "cv instruct": ("", instructed),
+        "vd": ("-design", instructed),
+        "xvec": ("-base", {**english, "voice": Voice(embedding, "seeded")}),
+        "icl": ("-base", {**english, "voice": Voice(embedding, "seeded", golden["ref_text"], codes)}),
     }
-    for name, given in cases.items():
-        assert len(real_tokens.request(golden["text"], **given).prompt) == golden["cases"][name]["prefill"]
+    found = {}
+    for name in golden["cases"]:
+        suffix, given = voices[name.partition(" ns=")[0]]
+        speech = Speech(f"seeded-1.7b{suffix}")
+        speech.encode = real_tokens.encode
+        prompt = speech.request(golden["text"], **given, stream_text=name.endswith("False")).prompt
+        found[name] = {"prefill": len(prompt), "trailing": len(prompt.queue) or 1}  # there, one row of padding
+    assert (found, len(found)) == (golden["cases"], 12)

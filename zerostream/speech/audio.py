@@ -20,6 +20,12 @@ class AudioChunk(Chunk):
     """Mono at 24 kHz, within ±1."""
     codes: NDArray[np.int64]
     """[frames, 16]"""
+    status: str | None = None
+    """How far a text of several segments has come."""
+    cut: bool = False
+    """The frame limit fell here, before the text was finished."""
+    seeded: bool = False
+    """Random weights made it, so it is noise."""
 
     def pcm(self) -> bytes:
         """Little-endian 16-bit samples."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from optim import DecoderConfig
@@ -11,6 +11,9 @@ from optim import DecoderConfig
 SAMPLE_RATE = 24_000
 FRAME_SAMPLES = 1920
 CODEBOOKS = 16
+
+PRESET, DESIGN, CLONE = "custom_voice", "voice_design", "base"
+"""Where a checkpoint's voices come from, in the words of its `tts_model_type`."""
 
 # fmt: off
 SPEAKERS = {
@@ -79,6 +82,36 @@ class CodecConfig:
 
 
 @dataclass(frozen=True)
+class CodeEncoderConfig:
+    """The codec's encoder, in the published config's own names."""
+
+    num_filters: int = 64
+    upsampling_ratios: tuple[int, ...] = (8, 6, 5, 4)
+    hidden_size: int = 512
+    intermediate_size: int = 2048
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 8
+    rope_theta: float = 1e4
+    codebook_size: int = 2048
+    codebook_dim: int = 256
+
+
+@dataclass(frozen=True)
+class SpeakerEncoderConfig:
+    """Likewise. The published config gives only `enc_dim`."""
+
+    enc_dim: int = 1024
+    enc_channels: tuple[int, ...] = (512, 512, 512, 512, 1536)
+    enc_attention_channels: int = 128
+    enc_se_channels: int = 128
+
+
+def _known_fields(cls: Any, config: Mapping[str, Any]) -> Any:
+    given = {each.name: config[each.name] for each in fields(cls) if each.name in config}
+    return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+
+
+@dataclass(frozen=True)
 class SpeechConfig:
     talker: DecoderConfig = field(default=DecoderConfig(28, 1024, 3072, 16, 8, 128))
     predictor: DecoderConfig = field(default=DecoderConfig(5, 1024, 3072, 16, 8, 128))
@@ -93,10 +126,14 @@ class SpeechConfig:
     dialects: Mapping[str, int] = field(default_factory=lambda: {"eric": 2062, "dylan": 2074})
     """The language id that these speakers get for Chinese and Auto."""
     takes_instructions: bool = False
+    mode: str = PRESET
+    code_encoder: CodeEncoderConfig = CodeEncoderConfig()
+    speaker_encoder: SpeakerEncoderConfig = SpeakerEncoderConfig()
+    """Only a checkpoint that clones has one."""
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any], codec: Mapping[str, Any]) -> SpeechConfig:
-        talker = config["talker_config"]
+        talker, mode = config["talker_config"], config["tts_model_type"]
         languages = talker["codec_language_id"]
         return cls(
             # The talker's three RoPE axes always carry the same position, which is ordinary RoPE.
@@ -116,7 +153,10 @@ class SpeechConfig:
             speakers={name.lower(): row for name, row in sorted(talker["spk_id"].items())},
             languages={name: row for name, row in sorted(languages.items()) if "dialect" not in name},
             dialects={name.lower(): languages[said] for name, said in talker["spk_is_dialect"].items() if said},
-            takes_instructions=config["tts_model_size"] != "0b6",
+            takes_instructions=mode == DESIGN or (mode == PRESET and config["tts_model_size"] != "0b6"),
+            mode=mode,
+            code_encoder=_known_fields(CodeEncoderConfig, codec.get("encoder_config", {})),
+            speaker_encoder=_known_fields(SpeakerEncoderConfig, config.get("speaker_encoder_config", {})),
         )
 
 
@@ -133,5 +173,19 @@ SEEDED = {
         ),
         text_width=16,
         takes_instructions=True,
+        code_encoder=CodeEncoderConfig(4, (8, 6, 5, 4), 32, 48, 2, 2, codebook_dim=8),
+        speaker_encoder=SpeakerEncoderConfig(64, (16, 16, 16, 16, 48), 8, 8),
     ),
 }
+
+
+def _sibling(name: str, mode: str) -> SpeechConfig:
+    config = SEEDED[name]
+    encoder = replace(config.speaker_encoder, enc_dim=config.talker.width)
+    return replace(
+        config, mode=mode, speakers={}, dialects={}, takes_instructions=mode == DESIGN, speaker_encoder=encoder
+    )
+
+
+SEEDED |= {f"{name}-base": _sibling(name, CLONE) for name in SEEDED}
+SEEDED |= {f"{name}-design": _sibling(name, DESIGN) for name in ("seeded-1.7b", "seeded-tiny")}

@@ -2,49 +2,126 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from optim import Options, Store
-from zerostream.fidelity import Fidelity, token_fidelity
-from zerostream.speech.codec import Codec
+from optim import Graphed, Options, Store, tally
+from zerostream.checkpoints import placed
+from zerostream.errors import CheckpointError
+from zerostream.fidelity import Fidelity, Score, token_fidelity
+from zerostream.speech import listener
+from zerostream.speech.audio import AudioChunk
 from zerostream.speech.config import SpeechConfig
 from zerostream.speech.frames import Frame, FrameLoop
-from zerostream.speech.model import SpeechModel
-from zerostream.speech.request import SpeechRequest
+from zerostream.speech.loader import Networks
+from zerostream.speech.prompt import Prompt
+from zerostream.speech.request import CAPACITY, SpeechRequest
 from zerostream.speech.vocoder import Vocoder
-from zerostream.workload import Chunk, Ending, Engine, Step, Trace
+from zerostream.worker import Status
+from zerostream.workload import Ending, Engine, Step, Trace
+
+PRIMING_FRAMES = (64, 32, 16, 8, 4, 2, 1)
+"""A reference of any length is a sum of these, so a handful of graphs serves every voice."""
+
+
+@dataclass
+class Progress:
+    """Segments are numbered from 1."""
+
+    segment: int = 1
+    capped: list[int] = field(default_factory=list)
+    """The segments that reached their cap with no end token."""
 
 
 class SpeechEngine(Engine):
-    def __init__(self, config: SpeechConfig, model: SpeechModel, codec: Codec, store: Store) -> None:
-        self.config, self.model, self.device = config, model, model.first_table.device
-        self.loop, self.vocoder = FrameLoop(config, model, store), Vocoder(codec)
+    def __init__(
+        self, config: SpeechConfig, networks: Networks, device: torch.device, dtype: torch.dtype, store: Store
+    ) -> None:
+        self.config, self.device, self.seeded = config, device, networks.weights == "seeded"
+        codec, self._codec_cost = networks.shared.on(device)
+        self.model = placed(networks.model, device, dtype)
+        self.loop, self.vocoder = FrameLoop(config, self.model, store), Vocoder(codec)
+        self._padding = self.loop.padding.clone()
+        self._prime_piece = Graphed(codec.decode, "steady_graph")
 
-    def stream(self, request: SpeechRequest, options: Options) -> Generator[Step | Chunk, None, Ending]:
+    def stream(self, request: SpeechRequest, options: Options) -> Generator[Any, None, Ending]:
+        """The codec runs on across segments as if they were one, so there is no click between them."""
+        tally.use(self._codec_cost)
         self.vocoder.reset()
-        frames, made = self.frames(request, options), 0
+        if request.voice and request.voice.codes is not None:
+            self._prime(self._upload(request.voice.codes), options)
+        progress, count, announced = Progress(), len(request.segments), None
+        frames, made = self.frames(request, options, None, progress), 0
         for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])):
             codes = []
             for frame in islice(frames, size):
                 codes.append(frame.codes)
-                yield Step()
-            if codes:
-                yield self.vocoder.sound(codes, size, options)
+                status = f"Speaking segment {progress.segment} of {count}…" if count > 1 else None
+                if status and status != announced and not request.fixed_length:
+                    yield Status(status, (progress.segment - 1) / count)  # it stands for this frame's step too
+                else:
+                    yield Step()
+                announced = status
             made += len(codes)
+            if codes:
+                cut = made == request.max_steps < request.cap
+                yield replace(self.vocoder.sound(codes, size, options), status=announced, cut=cut, seeded=self.seeded)
             if len(codes) < size:
                 break
-        if made < request.max_steps:
-            return Ending("end_token")
-        if made < request.cap or request.fixed_length:
-            return Ending("max_frames")
-        return Ending(
-            "runaway_cap", note=f"No end token came, so speech stopped at the cap for this text: {made} frames."
-        )
+        return _ending(request, made, progress)
+
+    def frames(
+        self, request: SpeechRequest, options: Options, forced: Tensor | None = None, progress: Progress | None = None
+    ) -> Iterator[Frame]:
+        """Each segment's frames up to its end token or cap, and `max_steps` in all. `forced` [steps, 16] dictates them.
+
+        A designed voice has no speaker row, so each prompt would invent a new one. Its later segments are therefore
+        spoken as continuations of its first, whose text and frames take the place of a cloned voice's reference.
+        """
+        voice, progress, made = request.voice, progress or Progress(), 0
+        embedding = self._upload(voice.embedding) if voice else None
+        transcript = request.transcript
+        reference = self._upload(voice.codes) if voice and voice.codes is not None else None
+        for number, segment in enumerate(request.segments, 1):
+            if made == request.max_steps:
+                return
+            progress.segment = number
+            prompt = request.direction.prompt(segment.tokens, transcript, 0 if reference is None else len(reference))
+            room = CAPACITY - len(prompt) - 1
+            cap = room if request.fixed_length and number == len(request.segments) else min(segment.cap, room)
+            frames = self.loop.frames(
+                self.rows(prompt, embedding, reference),
+                options,
+                request.sampling,
+                torch.Generator(self.device).manual_seed(request.seed + number - 1),
+                min(cap, request.max_steps - made),
+                may_end=not request.fixed_length,
+                forced=None if forced is None else forced[made:],
+            )
+            spoken = []
+            for frame in self._feeding(prompt.queue, frames):
+                spoken.append(frame.codes)
+                yield frame
+            made += len(spoken)
+            if len(spoken) == cap and not request.fixed_length:
+                progress.capped.append(number)
+            if request.direction.speaker is None and reference is None:
+                transcript, reference = segment.tokens, torch.stack(spoken)
+
+    def rows(self, prompt: Prompt, embedding: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
+        """What the talker is primed with [T, H]."""
+        rows = self.model.embed_prompt(*self._upload(np.array([prompt.text_ids, prompt.codec_ids])))
+        if embedding is not None:
+            rows[prompt.speaker_row] += embedding.to(rows.dtype)
+        if reference is not None:
+            rows[-len(reference) :] += self.model.embed_frames(reference)
+        return rows
 
     def trace(self, request: SpeechRequest, options: Options, forced: Trace | None = None) -> Trace:
         frames = list(self.frames(request, options, forced.choices if forced else None))
@@ -57,18 +134,56 @@ class SpeechEngine(Engine):
         pairs = zip(reference.outputs.unbind(1), candidate.outputs.unbind(1), strict=True)
         return replace(super().fidelity(reference, candidate), codebooks=[token_fidelity(*pair) for pair in pairs])
 
-    def frames(self, request: SpeechRequest, options: Options, forced: Tensor | None = None) -> Iterator[Frame]:
-        """Frames up to the end token or `max_steps`. `forced` [steps, 16] dictates their codes."""
-        rows = self.model.embed_prompt(
-            *torch.tensor([request.prompt.text_ids, request.prompt.codec_ids], device=self.device)
+    def score(self, request: SpeechRequest, chunks: Sequence[AudioChunk]) -> Score:
+        label = "Word error rate"
+        if self.seeded:
+            return Score(label, None, "withheld, as random weights make noise and not words.")
+        if chunks[-1].cut:
+            return Score(label, None, "withheld, as the frame limit or the budget cut the speech short of the text.")
+        try:
+            heard = listener.transcribe(np.concatenate([chunk.samples for chunk in chunks]), request.language)
+        except CheckpointError as error:
+            return Score(label, None, f"withheld. {error}")
+        said = " ".join(segment.text for segment in request.segments)
+        if (rate := listener.word_error_rate(said, heard, request.language)) is None:
+            return Score(label, None, "withheld, as the text has no words.")
+        return Score(label, rate, f"{listener.whisper_name()} heard “{heard}”")
+
+    def _feeding(self, queue: Sequence[int], frames: Iterator[Frame]) -> Iterator[Frame]:
+        """The talker adds `loop.padding` to each frame that it is fed. Queued text takes its place, an id a frame."""
+        self.loop.padding.copy_(self._padding)
+        waiting = iter([*self.model.embed_text(self._upload(np.array(queue))), self._padding] if queue else [])
+        for frame in frames:
+            if (row := next(waiting, None)) is not None:
+                self.loop.padding.copy_(row)
+            yield frame
+
+    def _prime(self, codes: Tensor, options: Options) -> None:
+        """Run a reference through the codec and drop its sound, so that new frames are decoded as its sequel."""
+        if not (options.steady_graph and codes.is_cuda):
+            self.vocoder.codec.decode(codes, self.vocoder.state)
+            return
+        for size in PRIMING_FRAMES:
+            while len(codes) >= size:
+                self._prime_piece(codes[:size], self.vocoder.state)
+                codes = codes[size:]
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
+
+
+def _ending(request: SpeechRequest, made: int, progress: Progress) -> Ending:
+    count, reason, notes = len(request.segments), "end_token", []
+    if progress.capped:
+        reason, which = "runaway_cap", ", ".join(map(str, progress.capped))
+        notes.append(
+            f"No end token came in segment {which} of {count}, so speech there stopped at the cap for its text."
+            if count > 1
+            else f"No end token came, so speech stopped at the cap for this text: {made} frames."
         )
-        generator = torch.Generator(self.device).manual_seed(request.seed)
-        return self.loop.frames(
-            rows,
-            options,
-            request.sampling,
-            generator,
-            request.max_steps,
-            may_end=not request.fixed_length,
-            forced=forced,
-        )
+    if request.fixed_length:
+        reason = "max_frames"
+    elif made == request.max_steps < request.cap:
+        reason = "max_frames"
+        notes.append(f"Speech stopped at the limit of {made} frames, in segment {progress.segment} of {count}.")
+    return Ending(reason, {"segments": count}, " ".join(notes) or None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
@@ -40,28 +41,54 @@ def load_encoder(folder: Path) -> Encoder:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Each row is a text id and a codec id, whose embeddings are added."""
+    """Each row is a text id and a codec id, whose embeddings are added.
+
+    Where the codec id is SILENT, a cloned voice's embedding goes into `speaker_row`, and the frames of a reference
+    into the last rows.
+    """
 
     text_ids: tuple[int, ...]
     codec_ids: tuple[int, ...]
+    speaker_row: int
+    queue: tuple[int, ...] = ()
+    """Text that is fed one id a frame, after the rows."""
 
     def __len__(self) -> int:
         return len(self.text_ids)
 
 
-def build_prompt(
-    ids: Ids, text: Sequence[int], speaker: int, language: int | None, instruction: Sequence[int] = ()
-) -> Prompt:
-    """The whole text goes in before the first frame. `language` None is Auto."""
-    asked = [ids.im_start, USER, NEWLINE, *instruction, ids.im_end, NEWLINE] if instruction else []
-    if language is None:
-        tag = [ids.no_think, ids.think_bos, ids.think_eos]
-    else:
-        tag = [ids.think, ids.think_bos, language, ids.think_eos]
-    rows = [
-        *((token, SILENT) for token in (*asked, ids.im_start, ASSISTANT, NEWLINE)),
-        *((ids.text_pad, code) for code in (*tag, speaker)),
-        *((token, ids.pad) for token in (ids.text_bos, *text, ids.text_eos)),
-        (ids.text_pad, ids.bos),
-    ]
-    return Prompt(*zip(*rows, strict=True))
+@dataclass(frozen=True)
+class Direction:
+    """Who speaks, and how. It opens the prompt of every segment."""
+
+    ids: Ids
+    speaker: int | None
+    """A preset's row, SILENT for a cloned voice, or None for a designed one, which has no speaker row."""
+    language: int | None
+    """None is Auto."""
+    instruction: tuple[int, ...] = ()
+    stream_text: bool = False
+    """Feed the text alongside the frames. Otherwise all of it goes in before the first frame."""
+
+    def prompt(self, text: Sequence[int], transcript: Sequence[int] = (), frames: int = 0) -> Prompt:
+        """The rows for `text`, to be spoken after `frames` frames of a reference that say `transcript`."""
+        ids = self.ids
+        asked = [ids.im_start, USER, NEWLINE, *self.instruction, ids.im_end, NEWLINE] if self.instruction else []
+        if self.language is None:
+            tag = [ids.no_think, ids.think_bos, ids.think_eos]
+        else:
+            tag = [ids.think, ids.think_bos, self.language, ids.think_eos]
+        rows = [(token, SILENT) for token in (*asked, ids.im_start, ASSISTANT, NEWLINE)]
+        rows += [(ids.text_pad, code) for code in tag]
+        speaker_row = len(rows)
+        if self.speaker is not None:
+            rows.append((ids.text_pad, self.speaker))
+        rows.append((ids.text_bos, ids.pad))
+
+        words, sounds = [*transcript, *text, ids.text_eos], [ids.bos, *[SILENT] * frames]
+        if not self.stream_text:
+            rows += [(token, ids.pad) for token in words]
+            words = []
+        rows += zip(chain(words, repeat(ids.text_pad)), sounds, strict=False)
+        text_ids, codec_ids = zip(*rows, strict=True)
+        return Prompt(text_ids, codec_ids, speaker_row, tuple(words[len(sounds) :]))

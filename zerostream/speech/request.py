@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 from optim import Sampling
 from zerostream.errors import RequestError
-from zerostream.speech.prompt import Prompt
+from zerostream.speech.cloning.voice import Voice
+from zerostream.speech.prompt import Direction, Prompt
 from zerostream.workload import Request
 
-MAX_CHARACTERS = 1000
 MAX_INSTRUCTION_CHARACTERS = 500
-MAX_PROMPT_ROWS = 900
-"""Leaves room for about four frames a token, the pace of ordinary speech."""
+MAX_SIDE_TOKENS = 500
+"""For an instruction or a transcript, which every segment's prompt repeats."""
+MAX_ANCHOR_FRAMES = 1200
+"""For the first segment of a designed voice, whose frames go into the later prompts."""
 CAPACITY = 4096
 """The talker's cache, which holds the prompt and then one row a frame."""
 
@@ -23,14 +25,37 @@ RAMP = (1, 2, 4, 8, 16)
 """Frames in each chunk, the last size repeating: sound starts at once, and the codec's fixed cost is then shared."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SpeechRequest(Request):
-    prompt: Prompt
-    sampling: Sampling
-    """For talker and predictor alike, except that the predictor has no repetition penalty."""
+@dataclass(frozen=True)
+class Segment:
+    """As much text as is spoken from one prompt."""
+
+    text: str
+    tokens: tuple[int, ...]
     cap: int
     """The frames after which the model is taken to have missed its end token."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechRequest(Request):
+    model: str
+    direction: Direction
+    segments: tuple[Segment, ...]
+    language: str
+    voice: Voice | None = None
+    transcript: tuple[int, ...] = ()
+    """The voice's transcript, as tokens."""
+    sampling: Sampling
+    """For talker and predictor alike, except that the predictor has no repetition penalty."""
     chunk_frames: tuple[int, ...] = RAMP
+
+    @property
+    def cap(self) -> int:
+        return sum(segment.cap for segment in self.segments)
+
+    @property
+    def prompt(self) -> Prompt:
+        """The first segment's."""
+        return self.direction.prompt(self.segments[0].tokens, self.transcript, self.voice.frames if self.voice else 0)
 
 
 def runaway_cap(text_tokens: int, prompt_rows: int) -> int:

@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gradio as gr
 
+from zerostream.errors import RequestError
 from zerostream.speech import Speech
 from zerostream.speech.audio import AudioChunk
-from zerostream.speech.config import SAMPLE_RATE
-from zerostream.speech.request import MAX_CHARACTERS, SAMPLING
-from zerostream.ui.tab import Fields, Tab
-from zerostream.workload import Request
-
-EXAMPLES = {
-    "Greeting": ["Hello! You are hearing this sentence while the rest of it is still being made.", "aiden", "english"],
-    "Story": [
-        "The lighthouse keeper counted the ships each night. One evening there was one too many, "
-        "and it carried no lights at all.",
-        "ryan",
-        "english",
-    ],
-    "中文": ["今天天气很好，我们一起去公园散步吧。", "vivian", "chinese"],
-    "日本語": ["おはようございます。今日も一日がんばりましょう。", "ono_anna", "japanese"],
-    "Français": ["Bonjour à tous, le train pour Lyon partira dans cinq minutes.", "serena", "french"],
-}
+from zerostream.speech.config import CLONE, PRESET, SAMPLE_RATE
+from zerostream.speech.picker import Picker
+from zerostream.speech.request import SAMPLING
+from zerostream.ui import speech_form
+from zerostream.ui.bridge import GpuCall
+from zerostream.ui.speech_api import SpeechApi, uploaded
+from zerostream.ui.tab import Fields, Presets, Tab
+from zerostream.workload import Request, Workload
 
 
 class SpeechTab(Tab):
-    title, verb, script, file_suffix = "Speech", "Speak", "audio.js", ".wav"
+    title, verb, script, file_suffix, stylesheet = "Speech", "Speak", "audio.js", ".wav", "speech.css"
     output_html = """
         <canvas class="zs-wave" aria-label="Waveform"></canvas>
         <div class="zs-controls">
@@ -38,39 +30,53 @@ class SpeechTab(Tab):
           <span class="zs-clock">0.0 / 0.0 s</span>
           <a class="zs-download" download="speech.wav" hidden>Download WAV</a>
         </div>"""
-    workload: Speech
+
+    def __init__(self, workload: Workload, presets: Presets, gpu: GpuCall) -> None:
+        super().__init__(workload, presets, gpu)
+        picker = Picker.of(workload) if isinstance(workload, Speech) else workload
+        assert isinstance(picker, Picker)
+        self.picker, self.api = picker, SpeechApi(picker)
+
+    @property
+    def api_request(self) -> Callable[..., Request]:
+        return self.api.request
+
+    def add_endpoints(self) -> None:
+        gr.api(self.api.voice, api_name="speech_voice")
+        gr.api(self.api.transcribe, api_name="speech_transcribe")
 
     def form(self) -> Fields:
-        config = self.workload.config
-        text = gr.Textbox(label="Text", lines=4, placeholder=f"What to say, in up to {MAX_CHARACTERS:,} characters")
-        with gr.Row():
-            speaker = gr.Dropdown(_titled(config.speakers), value=self.workload.default_speaker, label="Speaker")
-            language = gr.Dropdown(_titled(["auto", *config.languages]), value="auto", label="Language")
-        instruct = gr.Textbox(label="Instruction", placeholder="Whisper it, slowly", visible=config.takes_instructions)
-        examples = {label: row for label, row in EXAMPLES.items() if row[1] in config.speakers}
-        if examples:
-            gr.Examples(
-                list(examples.values()),
-                [text, speaker, language],
-                example_labels=list(examples),
-                cache_examples=False,
-                api_visibility="private",
-            )
+        fields = speech_form.build(self.picker)
         with gr.Accordion("Sampling and length", open=False):
             sampling = self.sampling_fields(SAMPLING)
             frames = gr.Number(0, label="Frame limit", info="80 ms each; 0 goes by the text's length", precision=0)
-        fields: Fields = {"text": text, "speaker": speaker, "language": language, "instruct": instruct}
-        return {**fields, **sampling, "max_frames": frames}
+            streamed = gr.Checkbox(label="Feed the words a token a frame", info="Off, they all go in first.")
+        return {**fields, **sampling, "max_frames": frames, "stream_text": streamed}
 
     def request(self, values: dict[str, Any]) -> Request:
-        return super().request({**values, "max_frames": values["max_frames"] or None})
+        """Hidden inputs keep their values, so only those that the chosen model shows are passed on."""
+        speech, values = self.picker.choose(values["model"], PRESET), dict(values)
+        config, saved = speech.config, values.pop("source") == speech_form.SAVED
+        shown = {
+            "speaker": config.mode == PRESET,
+            "instruct": config.takes_instructions,
+            "reference": config.mode == CLONE and not saved,
+            "reference_text": config.mode == CLONE and not saved,
+            "voice": config.mode == CLONE and saved,
+        }
+        values |= {name: None for name, visible in shown.items() if not visible}
+        seed = (values["seed"] or "").strip()
+        if seed and not (seed.isdecimal() and len(seed) < 20):
+            raise RequestError("The seed must be a whole number, 0 or more, or empty for a random one.")
+        if not speech.loaded:
+            gr.Info("Loading this model for its first use. That can take a few minutes.")
+        values |= {name: uploaded(values[name]) for name in ("reference", "voice")}
+        values |= {"seed": int(seed) if seed else None, "max_frames": values["max_frames"] or None}
+        return self.picker.request(**values)
 
     def payload(self, chunks: Sequence[AudioChunk]) -> dict[str, Any]:
-        return {"pcm": b64encode(b"".join(chunk.pcm() for chunk in chunks)).decode(), "sample_rate": SAMPLE_RATE}
+        pcm, last = b64encode(b"".join(chunk.pcm() for chunk in chunks)).decode(), chunks[-1]
+        return {"pcm": pcm, "sample_rate": SAMPLE_RATE, "timing_only": last.seeded, "status": last.status}
 
     def show(self, output: bytes) -> str:
         return f'<audio controls src="data:audio/wav;base64,{b64encode(output).decode()}"></audio>'
-
-
-def _titled(names: Any) -> list[tuple[str, str]]:
-    return [(name.replace("_", " ").title(), name) for name in names]

@@ -13,7 +13,7 @@ let total = 0; // samples received
 let queued = 0; // samples handed to the audio clock
 let origin = null; // the clock's time, in samples, at which sample 0 plays; null while nothing is scheduled
 let reserve = 0; // samples to gather before going on. It grows each time the model falls behind.
-let sources = [];
+const sources = new Set();
 let playing = false;
 let finished = true;
 
@@ -42,7 +42,8 @@ function schedule() {
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
     source.start((origin + queued) / RATE);
-    sources.push(source);
+    source.onended = () => sources.delete(source); // a long text would otherwise hold all its buffers
+    sources.add(source);
     queued += rest.length;
   }
 }
@@ -57,7 +58,8 @@ function play() {
 
 function pause() {
   [queued, origin, playing] = [heard(), null, false];
-  for (const source of sources.splice(0)) source.stop();
+  for (const source of sources) source.stop();
+  sources.clear();
   draw();
 }
 
@@ -107,7 +109,8 @@ const output = {
     if (props.autoplay) play();
     else draw();
   },
-  add({ pcm }) {
+  add({ pcm, timing_only: noise }) {
+    if (noise && total === 0) pause(); // one model of several may be on random weights
     const samples = new Int16Array(Uint8Array.from(atob(pcm), (character) => character.charCodeAt(0)).buffer);
     chunks.push({ samples, start: total });
     total += samples.length;

@@ -1,0 +1,87 @@
+"""The first-run self-test, for a machine that has the published weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from optim import Options
+from zerostream.errors import ZerostreamError
+from zerostream.runner import Delivery, Runner
+from zerostream.speech import listener
+from zerostream.speech.engine import SpeechEngine
+from zerostream.speech.loader import FAMILY
+from zerostream.speech.workload import Speech
+from zerostream.worker import Stream
+
+MODEL = f"{FAMILY}1.7B-CustomVoice"
+SENTENCE = "The quick brown fox jumps over the lazy dog."
+MAX_FRAMES, MAX_ERROR_RATE = 125, 0.25
+
+
+@dataclass(frozen=True)
+class Known:
+    """What the official package computes on MODEL's trained weights, as captured by HaujetZhao/Qwen3-TTS-GGUF."""
+
+    text: str = "今天天气好"
+    speaker: str = "vivian"
+    width: int = 2048
+    rows: int = 14
+    speaker_rms: float = 0.3371
+    first_code: int = 1995
+
+
+@dataclass(frozen=True)
+class Finding:
+    passed: bool | None
+    """None if the step does not apply."""
+    step: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{ {True: 'pass', False: 'FAIL', None: 'skip'}[self.passed] }  {self.step}: {self.detail}"
+
+
+def check(speech: Speech, runner: Runner, known: Known = Known()) -> Iterator[Finding]:
+    trained = speech.networks.weights == "trained"
+    yield Finding(trained, "weights", f"{speech.model} has {speech.weights} weights")
+    if speech.config.talker.width == known.width and known.speaker in speech.config.speakers:
+        yield from _known_values(speech, runner, known)
+    else:
+        yield Finding(None, "prefill and first code", f"their values are known only for {MODEL}")
+    for name, options in (("all off", Options()), ("all on", Options.parse("all"))):
+        try:
+            yield from _speak(speech, runner, name, options)
+        except ZerostreamError as error:
+            yield Finding(False, f"speech and transcript, {name}", str(error))
+
+
+def _known_values(speech: Speech, runner: Runner, known: Known) -> Iterator[Finding]:
+    engine, request = runner.engine, speech.request(known.text, known.speaker, "chinese", temperature=0)
+    assert isinstance(engine, SpeechEngine)
+    with torch.no_grad():
+        rows, code = engine.rows(request.prompt).float(), int(next(engine.frames(request, Options())).codes[0])
+    rms = rows[request.prompt.speaker_row].square().mean().sqrt().item()
+    yield Finding(len(rows) == known.rows, "prefill rows", f"{len(rows)}, expected {known.rows}")
+    close = abs(rms / known.speaker_rms - 1) < 0.03
+    yield Finding(close, "speaker row", f"RMS {rms:.4f}, expected {known.speaker_rms:.4f}")
+    yield Finding(code == known.first_code, "first code", f"{code}, expected {known.first_code}")
+
+
+def _speak(speech: Speech, runner: Runner, name: str, options: Options) -> Iterator[Finding]:
+    request = speech.request(SENTENCE, language="english", max_frames=MAX_FRAMES, seed=0)
+    with torch.no_grad():
+        *events, receipt = Stream(speech.name, request, options).run(runner)
+    skipped = "".join(f"; skipped {switch}: {why}" for switch, why in receipt.skipped.items())
+    detail = f"{receipt.steps} frames, stop: {receipt.stop_reason}{skipped}"
+    yield Finding(receipt.stop_reason == "end_token", f"speech, {name}", detail)
+    if speech.weights != "trained":
+        yield Finding(None, f"transcript, {name}", "random weights make noise and not words")
+        return
+    samples = np.concatenate([event.chunk.samples for event in events if isinstance(event, Delivery)])  # type: ignore[attr-defined]
+    heard = listener.transcribe(samples, "english")
+    rate = listener.word_error_rate(SENTENCE, heard, "english") or 0.0
+    yield Finding(rate <= MAX_ERROR_RATE, f"transcript, {name}", f"“{heard}”, word error rate {rate:.0%}")

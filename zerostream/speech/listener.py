@@ -1,0 +1,71 @@
+"""Whisper, to fill in a recording's transcript and to judge whether speech can be understood. It runs on the host."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zerostream.checkpoints import Source
+from zerostream.errors import CheckpointError
+from zerostream.speech.cloning.clip import Samples, resample
+from zerostream.speech.text import LANGUAGE_CODES, UNSPACED
+
+DEFAULT_WHISPER = "openai/whisper-small"
+RATE, WINDOW_SECONDS = 16_000, 30
+
+
+def whisper_name() -> str:
+    return os.environ.get("ZEROSTREAM_WHISPER") or DEFAULT_WHISPER
+
+
+@cache
+def fetch_whisper(name: str) -> Path:
+    return Source.parse(name, {}).fetch(["*.json", "*.txt", "model.safetensors"])
+
+
+@cache
+def _whisper(name: str) -> tuple[Any, Any]:
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    folder = fetch_whisper(name)
+    try:
+        model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        return WhisperProcessor.from_pretrained(folder), model
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{name} cannot be loaded as Whisper: {str(error).splitlines()[0]}") from error
+
+
+def transcribe(samples: Samples, language: str = "auto") -> str:
+    """The words in mono `samples` at 24 kHz, of any length."""
+    processor, model = _whisper(whisper_name())
+    audio = resample(samples, RATE)
+    # Past its window Whisper goes on from the last timestamp. Within it, the input must be padded to the window.
+    long = len(audio) > WINDOW_SECONDS * RATE
+    padding = {"truncation": False, "padding": "longest"} if long else {}
+    inputs = processor(audio, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **padding)
+    tokens = model.generate(**inputs, task="transcribe", language=LANGUAGE_CODES.get(language), return_timestamps=long)
+    return processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
+
+
+def word_error_rate(said: str, heard: str, language: str = "auto") -> float | None:
+    """None if `said` has no words. Chinese and Japanese are counted by the character."""
+    import jiwer
+
+    english = language == "english" or (language == "auto" and all(c.isascii() for c in said if c.isalpha()))
+    expected, found = (_words(text, english) for text in (said, heard))
+    return jiwer.wer(expected, found) if expected else None
+
+
+def _words(text: str, english: bool) -> str:
+    """Without case and punctuation and, in English, with one spelling for "Mr" and "mister" or "2" and "two"."""
+    text = unicodedata.normalize("NFKC", text).replace("’", "'")
+    text = re.sub(r"[][()<>]", " ", text)  # Whisper's normaliser would drop the words between them
+    if english:
+        text = _whisper(whisper_name())[0].tokenizer.normalize(text)
+    return " ".join(re.findall(rf"(?=\w)[{UNSPACED}]|[^\W{UNSPACED}]+", text.lower()))
