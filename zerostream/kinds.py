@@ -3,5 +3,6 @@
 from zerostream.kind import Kind
 from zerostream.speech.kind import SpeechKind
 from zerostream.text.kind import TextKind
+from zerostream.video.kind import VideoKind
 
-KINDS: dict[str, Kind] = {"speech": SpeechKind(), "text": TextKind()}
+KINDS: dict[str, Kind] = {"speech": SpeechKind(), "video": VideoKind(), "text": TextKind()}
