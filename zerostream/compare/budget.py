@@ -41,12 +41,16 @@ class Budget:
     def excuse(self, counted: Tally) -> None:
         self.compiling += sum(cost.ms for cost in counted.paid if cost.kind in ("compile", "kernel")) / 1e3
 
-    def fit(self, what: str, wanted: int, unit: str, share: float, runs: Sequence[Pace]) -> int:
+    def fit(
+        self, what: str, wanted: int, unit: str, share: float, runs: Sequence[Pace], fewest: int = MIN_STEPS
+    ) -> int:
         """The most steps, up to `wanted`, with which all of `runs` take `share` of the time that is left."""
         spare_ms = share * self.left * 1e3 - sum(run.first_ms for run in runs)
-        steps = min(wanted, max(MIN_STEPS, 1 + int(spare_ms / sum(run.step_ms for run in runs))))
+        steps = min(wanted, max(fewest, 1 + int(spare_ms / sum(run.step_ms for run in runs))))
         if steps < wanted:
-            self.notes.append(f"To fit {self.seconds:g} s, {what} were shortened from {wanted} to {steps} {unit}s.")
+            self.notes.append(
+                f"To fit {self.seconds:g} s, {what} were shortened from {wanted} to {plural(steps, unit)}."
+            )
         return steps
 
     def summary(self) -> list[str]:
@@ -56,3 +60,7 @@ class Budget:
         if self.left < 0:
             notes.append(f"This took {self.used:.1f} s, over the budget: the runs could not be made fewer or shorter.")
         return notes
+
+
+def plural(count: int, unit: str) -> str:
+    return f"{count} {unit}{'' if count == 1 else 's'}"

@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from datetime import date
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -32,6 +32,17 @@ MAX_STEPS = 128
 """For timed runs. More rounds narrow the interval; longer runs hardly do."""
 
 
+@runtime_checkable
+class Settling(Protocol):
+    """A workload whose first steps are unlike the rest, and too slow to repeat before every timed run."""
+
+    steady_note: str
+    """Tells a report's reader what was timed."""
+
+    def steady(self, request: Any) -> Request:
+        """`request`, begun in the steady state. Its stream opens with an empty chunk, which starts the clock."""
+
+
 class Study:
     """The first of `arms` is the reference. An arm may appear twice."""
 
@@ -43,12 +54,20 @@ class Study:
         self.fidelities: list[Fidelity] = []
         self.floor: Fidelity | None = None
         self.timed: list[list[Run]] = [[] for _ in arms]
+        self.settling = self.workload if isinstance(self.workload, Settling) else None
+        self.openings: list[Run] = []
+        """Where timed runs begin in the steady state: each arm's real first step."""
+        if self.settling:
+            self.budget.notes.append(self.settling.steady_note)
 
     def probe(self) -> Working[None]:
         """Two short runs of each arm: one pays for its set-up and counts its launches, one finds its pace."""
         for index, options in enumerate(self.arms):
             yield self._status(f"Setting up {index + 1} of {len(self.arms)}")
             self.launches.append({})
+            if self.settling:
+                self.paces.append((yield from self._probe_settling(options)))
+                continue
             yield from self._run(self._fixed(MIN_STEPS), options, launches=self.launches[-1])
             self.paces.append((yield from self._pace(options)))
 
@@ -66,9 +85,11 @@ class Study:
 
     def check_fidelity(self, share: float) -> Working[None]:
         """Force every arm along the first one's choices, and all-off too, in both precisions, for the floor."""
-        floor_runs = self.paces[:1] if self.arms[0] == Options() else [(yield from self._pace(Options()))] * 2
-        wanted = min(self.workload.fidelity_steps, self.request.max_steps)
-        request = self._fixed(self._fit("the fidelity runs", wanted, share, self.paces + floor_runs))
+        steps = min(self.workload.fidelity_steps, self.request.max_steps)
+        if steps > 1:
+            floor_runs = self.paces[:1] if self.arms[0] == Options() else [(yield from self._pace(Options()))] * 2
+            steps = self._fit("the fidelity runs", steps, share, self.paces + floor_runs)
+        request = self._fixed(steps)
         yield self._status("Measuring fidelity")
         reference = plain = self._trace(self.runner, request, self.arms[0], None)
         for index, options in enumerate(self.arms):
@@ -83,12 +104,14 @@ class Study:
     def time_rounds(self) -> Working[None]:
         """Run every arm in turn, forwards then backwards. Yields None after each round from the second on."""
         wanted = min(MAX_STEPS, self.request.max_steps)
-        request = self._fixed(self._fit("the timed runs", wanted, 0.8, self.paces * MIN_ROUNDS))
+        # One slow step is already a steady sample, and many arms may leave time for only two rounds of it.
+        fewest_steps, fewest_rounds = (1, 2) if self.settling else (MIN_STEPS, MIN_ROUNDS)
+        request = self._timed(self._fit("the timed runs", wanted, 0.8, self.paces * MIN_ROUNDS, fewest_steps))
         # Libraries choose their algorithms when they first see a shape, which must not land on one arm.
         quickest = min(range(len(self.arms)), key=lambda index: self.paces[index].step_ms)
         yield from self._run(request, self.arms[quickest])
         for done in range(MAX_ROUNDS):
-            if done >= MIN_ROUNDS and done % 2 == 0:
+            if done >= fewest_rounds and done % 2 == 0:
                 two_rounds = sum(run.receipt.run_ms for runs in self.timed for run in runs[-2:]) / 1e3
                 if self.budget.left < 1.15 * two_rounds:
                     return
@@ -108,13 +131,14 @@ class Study:
         counted = [self.launches[index][name] for name in self.workload.step_functions if name in self.launches[index]]
         kernels, launches = map(sum, zip(*counted, strict=True)) if counted else (None, None)
         typical = sorted(runs, key=_streaming_ms)[len(runs) // 2]
+        openings = self.openings[index : index + 1] or runs
         return Arm(
             switches=str(self.arms[index]),
             engaged=last.engaged,
             skipped=last.skipped,
             speedup=ab.speedup(*([_streaming_ms(run) for run in arm] for arm in (self.timed[0], runs))),
             steps_per_second=round(statistics.median(map(_rate, runs)), 3),
-            first_chunk_ms=round(statistics.median(run.arrivals[0][0] for run in runs), 2),
+            first_chunk_ms=round(statistics.median(run.arrivals[0][0] for run in openings), 2),
             step_p50_ms=round(float(np.percentile(gaps, 50)), 3),
             step_p95_ms=round(float(np.percentile(gaps, 95)), 3),
             peak_memory_mb=last.peak_memory_mb,
@@ -184,6 +208,15 @@ class Study:
         self.budget.excuse(counted)
         return run
 
+    def _probe_settling(self, options: Options) -> Working[Pace]:
+        """One steady step and one real first step. A capture runs a pass, so its time counts towards the pace."""
+        run = yield from self._run(self._timed(1), options, launches=self.launches[-1])
+        if not self.openings:
+            yield from self._run(self._fixed(1), options)  # libraries meet the first step's shapes
+        self.openings.append((yield from self._run(self._fixed(1), options)))
+        step_ms = _streaming_ms(run) + run.receipt.setup.get("capture", 0)
+        return Pace(1.15 * step_ms, step_ms)  # and the prompt is encoded first
+
     def _pace(self, options: Options) -> Working[Pace]:
         run = yield from self._run(self._fixed(MIN_STEPS), options)
         return Pace(run.arrivals[0][0], 1e3 / _rate(run))
@@ -191,8 +224,11 @@ class Study:
     def _fixed(self, steps: int) -> Request:
         return replace(self.request, max_steps=steps, fixed_length=True)
 
-    def _fit(self, what: str, wanted: int, share: float, runs: Sequence[Pace]) -> int:
-        return self.budget.fit(what, wanted, self.workload.step_name, share, runs)
+    def _timed(self, steps: int) -> Request:
+        return self.settling.steady(self._fixed(steps)) if self.settling else self._fixed(steps)
+
+    def _fit(self, what: str, wanted: int, share: float, runs: Sequence[Pace], fewest: int = MIN_STEPS) -> int:
+        return self.budget.fit(what, wanted, self.workload.step_name, share, runs, fewest)
 
     def _status(self, message: str) -> Status:
         return Status(f"{message}…", min(1.0, self.budget.used / self.budget.seconds))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from optim import Options, Speedup
+from zerostream.compare.budget import plural
 from zerostream.compare.report import Ablation, Arm, Comparison, Context, Report
 from zerostream.compare.verdicts import snippet
 from zerostream.fidelity import Fidelity
@@ -34,7 +35,7 @@ def provenance(context: Context) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in context.versions.items())
     return (
         f"{context.model}, {weights}, {context.dtype}, on {context.device} ({versions}), {context.date}. "
-        f"{context.rounds} rounds of {context.steps} {context.step_name}s, seed {context.seed}, "
+        f"{context.rounds} rounds of {plural(context.steps, context.step_name)}, seed {context.seed}, "
         f"in {context.used_seconds:.1f} s of a {context.budget_seconds:g} s budget."
     )
 
@@ -107,7 +108,9 @@ def _measures(context: Context) -> dict[str, Callable[[Arm], str]]:
     if seconds:
         real_time["Real time"] = lambda arm: f"{arm.steps_per_second * seconds:.3g}×"
     return {
-        f"{context.step_name.capitalize()}s a second": lambda arm: f"{arm.steps_per_second:,.1f}",
+        f"{context.step_name.capitalize()}s a second": lambda arm: (
+            f"{arm.steps_per_second:,.{1 + (arm.steps_per_second < 10)}f}"
+        ),
         **real_time,
         "First chunk": lambda arm: duration(arm.first_chunk_ms),
         "Step p50 / p95": lambda arm: f"{duration(arm.step_p50_ms)} / {duration(arm.step_p95_ms)}",
@@ -120,6 +123,8 @@ def _measures(context: Context) -> dict[str, Callable[[Arm], str]]:
 
 
 def _fidelity_tables(label: str, fidelity: Fidelity, floor: Fidelity | None) -> list[Table]:
+    if fidelity.latent_error is not None:
+        return [_picture_table({label: fidelity, "Floor: BF16 against float32": floor})]
     header = ["Mean KL", "p99 KL", "Top-1 agreement"]
 
     def cells(found: Fidelity) -> list[str]:
@@ -137,7 +142,18 @@ def _fidelity_tables(label: str, fidelity: Fidelity, floor: Fidelity | None) -> 
     return found
 
 
+def _picture_table(measured: dict[str, Fidelity | None]) -> Table:
+    rows = [
+        [label, _optional(found.latent_error, "{:.2%}"), _optional(found.psnr, "{:.1f} dB")]
+        for label, found in measured.items()
+        if found
+    ]
+    return Table("Fidelity, over one pass with a full window", ["", "Latent error", "Decoded PSNR"], rows)
+
+
 def fidelity_cost(fidelity: Fidelity) -> str:
+    if fidelity.latent_error is not None:
+        return f"error {fidelity.latent_error:.1%}" + ("" if fidelity.psnr is None else f", {fidelity.psnr:.0f} dB")
     return _optional(fidelity.kl, "KL {:.2g}")
 
 
