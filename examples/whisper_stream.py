@@ -80,7 +80,11 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=8, help="timed runs of each arm")
     args = parser.parse_args()
 
-    samples, processor = read(args.audio), WhisperProcessor.from_pretrained(args.model)
+    try:
+        samples = read(args.audio)
+    except (OSError, ValueError, IndexError) as error:
+        parser.error(f"no audio could be read from {args.audio} ({error})")
+    processor = WhisperProcessor.from_pretrained(args.model)
     windows = [
         processor(samples[start : start + 30 * RATE], sampling_rate=RATE, return_tensors="pt").input_features
         for start in range(0, len(samples), 30 * RATE)

@@ -12,29 +12,27 @@ import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
+Replace = Callable[[str, nn.Module], nn.Module | None]
 
 
-def clone(model: M, replace: Callable[[str, nn.Module], nn.Module | None] = lambda name, module: None) -> M:
+def clone(model: M, replace: Replace = lambda name, module: None) -> M:
     """Copy the tree of `model`. Where `replace(name, copy)` returns a module, that takes the copy's place.
 
     Children are replaced before their parents. A module that appears twice is copied once.
     """
-    copies: dict[nn.Module, nn.Module] = {}
+    return _visit("", model, replace, {})  # type: ignore[return-value]
 
-    def visit(name: str, module: nn.Module) -> nn.Module:
-        if module not in copies:
-            twin = copy.copy(module)
-            vars(twin).update({key: _carried(key, held, module, twin) for key, held in vars(twin).items()})
-            for key, child in module._modules.items():
-                twin._modules[key] = None if child is None else visit(f"{name}.{key}".lstrip("."), child)
-            replacement = replace(name, twin)
-            copies[module] = twin if replacement is None else replacement
-        return copies[module]
 
-    try:
-        return visit("", model)  # type: ignore[return-value]
-    finally:
-        del visit  # it refers to itself, and so would hold the originals until the next collection
+# Not a closure: one that calls itself is a cycle, which would hold the originals until the next collection.
+def _visit(name: str, module: nn.Module, replace: Replace, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    if module not in copies:
+        twin = copy.copy(module)
+        vars(twin).update({key: _carried(key, held, module, twin) for key, held in vars(twin).items()})
+        for key, child in module._modules.items():
+            twin._modules[key] = None if child is None else _visit(f"{name}.{key}".lstrip("."), child, replace, copies)
+        replacement = replace(name, twin)
+        copies[module] = twin if replacement is None else replacement
+    return copies[module]
 
 
 def moved(model: M, device: torch.device) -> M:
