@@ -109,7 +109,8 @@ class Study:
         request = self._timed(self._fit("the timed runs", wanted, 0.8, self.paces * MIN_ROUNDS, fewest_steps))
         # Libraries choose their algorithms when they first see a shape, which must not land on one arm.
         quickest = min(range(len(self.arms)), key=lambda index: self.paces[index].step_ms)
-        yield from self._run(request, self.arms[quickest])
+        if not self.settling:  # whose steps all have the shapes that the probe met
+            yield from self._run(request, self.arms[quickest])
         for done in range(MAX_ROUNDS):
             if done >= fewest_rounds and done % 2 == 0:
                 two_rounds = sum(run.receipt.run_ms for runs in self.timed for run in runs[-2:]) / 1e3

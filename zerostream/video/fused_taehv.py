@@ -20,7 +20,7 @@ class FusedMemory(Memory):
     def mix(self, both: Tensor, x: Tensor) -> Tensor:
         if not x.is_cuda:
             return super().mix(both, x)
-        first, _, second, _, third = self.conv
+        first, second, third = (part for part in self.conv if isinstance(part, nn.Conv2d))
         same_size = (1, 1), (1, 1), (1, 1), 1  # stride, padding, dilation, groups
         for conv in (first, second):
             both = torch.cudnn_convolution_relu(both, conv.weight, conv.bias, *same_size)
@@ -48,6 +48,6 @@ def fuse_taehv(taehv: Taehv) -> Taehv:
     fused = clone(taehv, lambda _, part: FusedMemory(part) if isinstance(part, Memory) else None)
     layers = fused.decoder
     for index, layer in enumerate(list(layers)):
-        if isinstance(layer, Grow):
-            layers[index], layers[index + 1] = FusedGrow(layer, layers[index + 1]), nn.Identity()
+        if isinstance(layer, Grow) and isinstance(following := layers[index + 1], nn.Conv2d):
+            layers[index], layers[index + 1] = FusedGrow(layer, following), nn.Identity()
     return fused

@@ -145,7 +145,7 @@ def read_generator(path: Path) -> dict[str, Tensor]:
 
 def weight_sets(tensors: Mapping[str, Tensor], config: VideoConfig, path: Path) -> list[Transformer]:
     """The denoiser and, if the file has any `memory_` tensor, the writer. Both in BF16, as upstream runs them."""
-    renames = [str, _writers_name] if any("memory_" in name for name in tensors) else [str]
+    renames: list[Callable[[str], str]] = [str, _writers_name] if any("memory_" in name for name in tensors) else [str]
     with torch.device("meta"):
         sets = [Transformer(config) for _ in renames]
     layouts = [_layout(transformer, rename) for transformer, rename in zip(sets, renames, strict=True)]

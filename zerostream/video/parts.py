@@ -69,7 +69,12 @@ class SeededParts:
 
     def decoder(self, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
         if name == "taehv":
-            return _drawn(lambda: Taehv() if self.full else Taehv((32, 16, 8, 8)), name, device, dtype)
+            taehv = _drawn(lambda: Taehv() if self.full else Taehv((32, 16, 8, 8)), name, device, dtype)
+            # Centre the pictures on grey. Clipped pixels would always agree, and flatter the PSNR.
+            weight, bias = taehv.decoder[-1].parameters()
+            weight.copy_((drawn := weight.bfloat16()) - drawn.mean((2, 3), keepdim=True))
+            bias.fill_(0.5)
+            return taehv
         from diffusers import AutoencoderKLWan
 
         return _drawn(lambda: WanVae(AutoencoderKLWan(base_dim=96 if self.full else 4)), name, device, dtype)
