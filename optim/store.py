@@ -83,7 +83,8 @@ class Store:
             return "is corrupt"
         others = (_target_of(home) for folder in self.folders for home in _children(folder / name))
         differences = [other.differences(target) for other in others if other and other != target]
-        return f"was built for {' and '.join(min(differences, key=len))}" if differences else None
+        nearest = min(differences, key=len) if differences else []
+        return f"was built for {' and '.join(nearest)}" if nearest else None
 
     def watch(self, name: str, target: Target) -> Callable[[], bool]:
         """A cheap test of whether looking for this package again could end differently."""
