@@ -1,5 +1,6 @@
 import random
 import textwrap
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -79,7 +80,7 @@ def test_splitting_loses_and_repeats_nothing():
         alphabet = chance.sample(parts, chance.randint(1, len(parts)))
         text = "a" + chance.choice(["", " "]).join(chance.choices(alphabet, k=chance.randint(1, 300)))[:4000]
         found = split(tidy(text), chance.choice(["auto", *LANGUAGE_CODES]))
-        assert "".join("".join(found).split()) == "".join(text.split())
+        assert "".join("".join(found).split()) == "".join(unicodedata.normalize("NFC", text).split())
         assert all(0 < len(segment.encode()) <= LONGEST_SEGMENT for segment in found)
 
 

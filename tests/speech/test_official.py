@@ -21,7 +21,6 @@ def check(speech, case, frames, stored, name, stride):
         cloned = [torch.from_numpy(part) for part in (voice.embedding, voice.codes) if part is not None]
         assert voice.frames == len(official["reference"])
         if voice.frames:
-            assert len(set(official["reference"][:, 0])) > 4
             np.testing.assert_array_equal(voice.codes, official["reference"])
     request = speech.request(**case, temperature=0, max_frames=frames)
     prefill = runner.engine.rows(request.prompt, *cloned)
@@ -47,6 +46,8 @@ def test_prefill_logits_codes_and_audio(tiny_checkpoints, size, name):
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in VOICE_CASES for name in VOICE_CASES[kind]])
 def test_designed_and_cloned_voices(voice_checkpoints, kind, name):
     stored = np.load(FIXTURES / f"qwen3-tts-{kind}.npz")
+    if "transcript" in VOICE_CASES[kind][name]:
+        assert len(set(stored[f"{name}.reference"][:, 0])) > 4  # the codes depend on the clip
     check(Speech(str(voice_checkpoints[kind])), VOICE_CASES[kind][name], FRAMES, stored, name, stride=7)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,7 +44,8 @@ def read_text(path: Path) -> str:
 
 def tidy(text: str) -> str:
     """One line with single spaces, so that a text sounds the same however it was laid out."""
-    lines = (" ".join(line.split()) for line in text.replace("\ufeff", "").splitlines())
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+    lines = (" ".join(line.split()) for line in text.splitlines())
     return _SEAMLESS_BREAK.sub("", "\n".join(filter(None, lines))).replace("\n", " ")
 
 

@@ -161,7 +161,7 @@ class Speech(SpeechWorkload):
                 f"The voice was saved from a model of another size (width {len(voice.embedding)}, not "
                 f"{config.talker.width}): use that model, or clone the recording again."
             )
-        if voice.weights == "seeded" and self.networks.weights == "trained":
+        if voice.weights == "seeded" and self.source and self.networks.weights == "trained":
             raise RequestError("The voice was saved from random weights, so it is noise: clone the recording again.")
         return SILENT, None
 
