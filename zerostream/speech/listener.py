@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from zerostream.checkpoints import Source
-from zerostream.errors import CheckpointError
+from zerostream.errors import CheckpointError, DownloadError
 from zerostream.speech.cloning.clip import Samples, resample
 from zerostream.speech.text import LANGUAGE_CODES, UNSPACED
 
@@ -24,9 +24,19 @@ def whisper_name() -> str:
     return os.environ.get("ZEROSTREAM_WHISPER") or DEFAULT_WHISPER
 
 
-@cache
 def fetch_whisper(name: str) -> Path:
-    return Source.parse(name, {}).fetch(["*.json", "*.txt", "model.safetensors"])
+    if isinstance(found := _download(name), str):
+        raise DownloadError(found)
+    return found
+
+
+@cache
+def _download(name: str) -> Path | str:
+    """The folder, or why there is none. A failure is kept too, so that no GPU call waits on a second try."""
+    try:
+        return Source.parse(name, {}).fetch(["*.json", "*.txt", "model.safetensors"])
+    except DownloadError as error:
+        return str(error)
 
 
 @cache

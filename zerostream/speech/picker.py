@@ -37,7 +37,6 @@ class Picker(SpeechWorkload):
     def __init__(self, model: str = AUTO) -> None:
         entries = [model] if Path(model).expanduser().is_dir() else model.split(",")
         self.names = list(dict.fromkeys(name for entry in entries for name in SETS.get(entry, [entry])))
-        self.model = ", ".join(map(self.label, self.names)) if len(self.names) > 1 else self.names[0]
         self.causes: dict[str, str] = {}
         """For each model that runs on seeded weights as it could not be downloaded, why not."""
         self._codecs, self._opened, self._opening = Codecs(), dict[str, Speech](), threading.Lock()
@@ -126,6 +125,12 @@ class Picker(SpeechWorkload):
     def clone(self, reference: Path, transcript: str | None = None, model: str | None = None) -> Voice:
         samples = read_clip(reference)
         return self.choose(model, CLONE).clone(samples, transcript)
+
+    @property
+    def model(self) -> str:  # type: ignore[override]
+        """The models that `weights` is true of."""
+        alike = (name for name, speech in list(self._opened.items()) if speech.weights == self.weights)
+        return ", ".join(map(self.label, alike)) if len(self.names) > 1 else self.names[0]
 
     @property
     def weights(self) -> str:  # type: ignore[override]

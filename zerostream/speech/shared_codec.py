@@ -24,7 +24,7 @@ class SharedCodec:
 
     def __init__(self, config: SpeechConfig, folder: Path | None, published: bool) -> None:
         self.config, self.folder, self.published = config.codec, folder, published
-        self._weights = folder and Weights(folder)
+        self._weights = Weights(folder) if folder else None
         self.seeded = self._weights is None or self._weights.seeded
         with torch.device("meta"):
             self.decoder = Codec(config.codec)

@@ -20,7 +20,7 @@ from zerostream.ui.tab import Fields
 
 MODES = {PRESET: "Preset", DESIGN: "Design", CLONE: "Clone"}
 RECORDED, SAVED = "A recording", "A saved voice"
-CONSENT = '<p class="zs-consent">Clone only your own voice, or one that you have the right to use.</p>'
+CONSENT = '<p class="zs-consent">Clone only voices that you have the right to use.</p>'
 PRIVATE: dict[str, Any] = {"api_visibility": "private"}
 
 EXAMPLES = {
@@ -55,18 +55,13 @@ def build(picker: Picker) -> Fields:
     def looks(label: str) -> list[dict[str, Any]]:
         """For a model, the settings of `changing` below."""
         speech, config = models[label], models[label].config
-        designs = config.mode == DESIGN
         # When no model is trained, the whole tab already says so.
         noted = speech.weights == "seeded" and picker.weights == "trained"
         return [
             {"value": config.mode},
             {"value": _timing_only(picker.causes.get(names[label])), "visible": noted},
             {"visible": config.mode == PRESET},
-            {
-                "visible": config.takes_instructions,
-                "label": "Description of the voice" if designs else "Instruction",
-                "placeholder": "A warm, low voice, unhurried" if designs else "Whisper it, slowly",
-            },
+            {"visible": config.mode == PRESET and config.takes_instructions},
             *({"visible": config.mode == mode} for mode in MODES),
         ]
 
@@ -81,27 +76,32 @@ def build(picker: Picker) -> Fields:
     )
     opener = gr.UploadButton("Open a text file", size="sm")
     with gr.Row():
-        speakers = _titled(presets.config.speakers)
-        speaker = gr.Dropdown(speakers, value=presets.default_speaker or None, label="Speaker", **start[2])
-        language = gr.Dropdown(_titled(["auto", *presets.config.languages]), value="auto", label="Language")
-    instruct = gr.Textbox(**start[3])
+        # An example resets the inputs that it fills to their first looks, so it is the columns that hide.
+        with gr.Column(min_width=140, **start[2]) as speaker_part:
+            speakers = _titled(presets.config.speakers)
+            speaker = gr.Dropdown(speakers, value=presets.default_speaker or None, label="Speaker")
+        with gr.Column(min_width=140):
+            language = gr.Dropdown(_titled(["auto", *presets.config.languages]), value="auto", label="Language")
+    instruct = gr.Textbox(label="Instruction", placeholder="Whisper it, slowly", **start[3])
     with gr.Column(**start[4]) as preset_part:
         examples = {label: row for label, row in EXAMPLES.items() if row[1] in presets.config.speakers}
         _examples(examples, [text, speaker, language])
     with gr.Column(**start[5]) as design_part:
-        _examples(DESIGNS, [text, instruct, language])
+        described = gr.Textbox(label="Description of the voice", lines=2, placeholder="A warm, low voice, unhurried")
+        _examples(DESIGNS, [text, described, language])
     with gr.Column(**start[6]) as clone_part:
         cloning = _cloning(picker, model)
 
     def first_of(chosen: str) -> str:
         return next(label for label, speech in models.items() if speech.config.mode == chosen)
 
-    changing = [mode, notice, speaker, instruct, preset_part, design_part, clone_part]
+    changing = [mode, notice, speaker_part, instruct, preset_part, design_part, clone_part]
     quiet = {"show_progress": "hidden", "queue": False, **PRIVATE}
     mode.input(first_of, mode, model, **quiet)
     model.change(lambda label: [gr.update(**look) for look in looks(label)], model, changing, **quiet)
     opener.upload(_read, opener, text, **PRIVATE)
-    return {"model": model, "text": text, "speaker": speaker, "language": language, "instruct": instruct, **cloning}
+    fields: Fields = {"model": model, "text": text, "speaker": speaker, "language": language, "instruct": instruct}
+    return {**fields, "description": described, **cloning}
 
 
 def _cloning(picker: Picker, model: gr.Dropdown) -> Fields:

@@ -8,10 +8,9 @@ from typing import Any
 
 import gradio as gr
 
-from zerostream.errors import RequestError
 from zerostream.speech import Speech
 from zerostream.speech.audio import AudioChunk
-from zerostream.speech.config import CLONE, PRESET, SAMPLE_RATE
+from zerostream.speech.config import CLONE, DESIGN, PRESET, SAMPLE_RATE
 from zerostream.speech.picker import Picker
 from zerostream.speech.request import SAMPLING
 from zerostream.ui import speech_form
@@ -32,9 +31,9 @@ class SpeechTab(Tab):
         </div>"""
 
     def __init__(self, workload: Workload, presets: Presets, gpu: GpuCall) -> None:
-        super().__init__(workload, presets, gpu)
         picker = Picker.of(workload) if isinstance(workload, Speech) else workload
         assert isinstance(picker, Picker)
+        super().__init__(picker, presets, gpu)
         self.picker, self.api = picker, SpeechApi(picker)
 
     @property
@@ -57,6 +56,9 @@ class SpeechTab(Tab):
         """Hidden inputs keep their values, so only those that the chosen model shows are passed on."""
         speech, values = self.picker.choose(values["model"], PRESET), dict(values)
         config, saved = speech.config, values.pop("source") == speech_form.SAVED
+        description = values.pop("description")
+        if config.mode == DESIGN:
+            values["instruct"] = description
         shown = {
             "speaker": config.mode == PRESET,
             "instruct": config.takes_instructions,
@@ -65,14 +67,10 @@ class SpeechTab(Tab):
             "voice": config.mode == CLONE and saved,
         }
         values |= {name: None for name, visible in shown.items() if not visible}
-        seed = (values["seed"] or "").strip()
-        if seed and not (seed.isdecimal() and len(seed) < 20):
-            raise RequestError("The seed must be a whole number, 0 or more, or empty for a random one.")
         if not speech.loaded:
             gr.Info("Loading this model for its first use. That can take a few minutes.")
         values |= {name: uploaded(values[name]) for name in ("reference", "voice")}
-        values |= {"seed": int(seed) if seed else None, "max_frames": values["max_frames"] or None}
-        return self.picker.request(**values)
+        return super().request({**values, "max_frames": values["max_frames"] or None})
 
     def payload(self, chunks: Sequence[AudioChunk]) -> dict[str, Any]:
         pcm, last = b64encode(b"".join(chunk.pcm() for chunk in chunks)).decode(), chunks[-1]
