@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from optim import Options
 from tests.helpers import run, runner_for
 from tests.oracle.cases import CASES, FIXTURES
 from tests.speech.recordings import AUSTEN, AUSTEN_WORDS
@@ -43,9 +44,9 @@ def test_word_errors_are_counted_without_case_or_punctuation(whisper, said, hear
     assert word_error_rate(tidy(said), heard) == rate
 
 
-def test_an_arm_is_scored_by_its_own_audio(whisper, tiny_checkpoints):
+def test_an_arm_is_scored_by_its_own_audio(whisper, tiny_checkpoints, device):
     speech, samples = Speech(str(tiny_checkpoints["0b6"])), read_clip(AUSTEN)
-    engine, request = runner_for(speech).engine, speech.request(AUSTEN_WORDS, language="english")
+    engine, request = runner_for(speech, device).engine, speech.request(AUSTEN_WORDS, language="english")
     whole, half = (engine.score(request, [AudioChunk(1, part, None)]) for part in (samples, samples[:55_000]))
     assert whole.value < 0.25 < 0.4 < half.value
     assert "rather selfish" in whole.note
@@ -60,8 +61,15 @@ def test_the_score_is_withheld_on_random_weights_and_on_speech_that_was_cut(tiny
         assert reason in score.note
 
 
+@pytest.fixture
+def quick_check(monkeypatch):
+    """Three frames, and no wait for a compiler."""
+    monkeypatch.setattr(check, "MAX_FRAMES", 3)
+    monkeypatch.setitem(check.ARMS, "all on", Options.parse("fp8,fusion,steady_graph,predictor_graph"))
+
+
 @pytest.mark.parametrize("right", [True, False])
-def test_each_step_of_the_check_can_pass_and_fail(whisper, tiny_checkpoints, monkeypatch, right):
+def test_each_step_of_the_check_can_pass_and_fail(whisper, quick_check, tiny_checkpoints, monkeypatch, right):
     """A tiny model stands in, with the official package's values for it, and a recording as what it says."""
     speech, stored = Speech(str(tiny_checkpoints["1b7"])), np.load(FIXTURES / "qwen3-tts-1b7.npz")
     runner, rows, wrong = runner_for(speech), stored["dialect.prefill"], int(not right)
@@ -70,7 +78,6 @@ def test_each_step_of_the_check_can_pass_and_fail(whisper, tiny_checkpoints, mon
     known = check.Known(case["text"], case["speaker"], 64, len(rows) + wrong, rms * (1 + wrong / 10), code + wrong)
     sound = np.array_split(read_clip(AUSTEN), 2) * 2
     monkeypatch.setattr(runner.engine.vocoder, "sound", lambda codes, *_: AudioChunk(len(codes), sound.pop(0), None))
-    monkeypatch.setattr(check, "MAX_FRAMES", 3)
     runner.engine.loop.audio_or_end[2150] = 1e4 if right else -1e4
     if right:
         monkeypatch.setattr(check, "SENTENCE", AUSTEN_WORDS)
@@ -78,7 +85,6 @@ def test_each_step_of_the_check_can_pass_and_fail(whisper, tiny_checkpoints, mon
     assert [finding.passed for finding in findings] == [True] + [right] * 7, findings
 
 
-def test_the_check_fails_on_random_weights(capsys, monkeypatch):
-    monkeypatch.setattr(check, "MAX_FRAMES", 3)
+def test_the_check_fails_on_random_weights(quick_check, capsys):
     assert main(["check", "--model", "seeded-tiny"]) == 1
     assert capsys.readouterr().out.startswith("FAIL  weights: seeded-tiny has seeded weights\nskip  prefill")

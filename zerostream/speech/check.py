@@ -20,6 +20,7 @@ from zerostream.worker import Stream
 MODEL = f"{FAMILY}1.7B-CustomVoice"
 SENTENCE = "The quick brown fox jumps over the lazy dog."
 MAX_FRAMES, MAX_ERROR_RATE = 125, 0.25
+ARMS = {"all off": Options(), "all on": Options.parse("all")}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def check(speech: Speech, runner: Runner, known: Known = Known()) -> Iterator[Fi
         yield from _known_values(speech, runner, known)
     else:
         yield Finding(None, "prefill and first code", f"their values are known only for {MODEL}")
-    for name, options in (("all off", Options()), ("all on", Options.parse("all"))):
+    for name, options in ARMS.items():
         try:
             yield from _speak(speech, runner, name, options)
         except ZerostreamError as error:

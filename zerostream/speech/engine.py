@@ -140,8 +140,9 @@ class SpeechEngine(Engine):
             return Score(label, None, "withheld, as random weights make noise and not words.")
         if chunks[-1].cut:
             return Score(label, None, "withheld, as the frame limit or the budget cut the speech short of the text.")
+        samples = np.concatenate([chunk.samples for chunk in chunks])
         try:
-            heard = listener.transcribe(np.concatenate([chunk.samples for chunk in chunks]), request.language)
+            heard = listener.transcribe(samples, request.language, str(self.device))  # GPU time is running anyway
         except CheckpointError as error:
             return Score(label, None, f"withheld. {error}")
         said = " ".join(segment.text for segment in request.segments)
@@ -185,5 +186,6 @@ def _ending(request: SpeechRequest, made: int, progress: Progress) -> Ending:
         reason = "max_frames"
     elif made == request.max_steps < request.cap:
         reason = "max_frames"
-        notes.append(f"Speech stopped at the limit of {made} frames, in segment {progress.segment} of {count}.")
+        where = f", in segment {progress.segment} of {count}" if count > 1 else ""
+        notes.append(f"Speech stopped at the limit of {made} frames{where}.")
     return Ending(reason, {"segments": count}, " ".join(notes) or None)

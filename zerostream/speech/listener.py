@@ -1,4 +1,4 @@
-"""Whisper, to fill in a recording's transcript and to judge whether speech can be understood. It runs on the host."""
+"""Whisper, to fill in a recording's transcript and to judge whether speech can be understood."""
 
 from __future__ import annotations
 
@@ -40,27 +40,35 @@ def _download(name: str) -> Path | str:
 
 
 @cache
-def _whisper(name: str) -> tuple[Any, Any]:
+def _whisper(name: str, device: str) -> tuple[Any, Any]:
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
     folder = fetch_whisper(name)
     try:
         model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
-        return WhisperProcessor.from_pretrained(folder), model
+        return WhisperProcessor.from_pretrained(folder), model.to(device)
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{name} cannot be loaded as Whisper: {str(error).splitlines()[0]}") from error
 
 
-def transcribe(samples: Samples, language: str = "auto") -> str:
+@cache
+def _tokenizer(name: str) -> Any:
+    from transformers import WhisperTokenizer
+
+    return WhisperTokenizer.from_pretrained(fetch_whisper(name))
+
+
+def transcribe(samples: Samples, language: str = "auto", device: str = "cpu") -> str:
     """The words in mono `samples` at 24 kHz, of any length."""
-    processor, model = _whisper(whisper_name())
+    processor, model = _whisper(whisper_name(), device)
     audio = resample(samples, RATE)
     # Past its window Whisper goes on from the last timestamp. Within it, the input must be padded to the window.
     long = len(audio) > WINDOW_SECONDS * RATE
     padding = {"truncation": False, "padding": "longest"} if long else {}
     inputs = processor(audio, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **padding)
+    inputs = inputs.to(device)
     tokens = model.generate(**inputs, task="transcribe", language=LANGUAGE_CODES.get(language), return_timestamps=long)
-    return processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
+    return processor.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)[0].strip()
 
 
 def word_error_rate(said: str, heard: str, language: str = "auto") -> float | None:
@@ -77,5 +85,5 @@ def _words(text: str, english: bool) -> str:
     text = unicodedata.normalize("NFKC", text).replace("’", "'")
     text = re.sub(r"[][()<>]", " ", text)  # Whisper's normaliser would drop the words between them
     if english:
-        text = _whisper(whisper_name())[0].tokenizer.normalize(text)
+        text = _tokenizer(whisper_name()).normalize(text)
     return " ".join(re.findall(rf"(?=\w)[{UNSPACED}]|[^\W{UNSPACED}]+", text.lower()))

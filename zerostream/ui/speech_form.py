@@ -111,6 +111,7 @@ def _cloning(picker: Picker, model: gr.Dropdown) -> Fields:
         reference = gr.Audio(
             sources=["upload", "microphone"],
             type="filepath",
+            buttons=["download"],
             label=f"Recording, {MIN_SECONDS} to {MAX_SECONDS} seconds",
             elem_id="speech-reference",
         )
