@@ -13,13 +13,9 @@ AppError = gradio_client.exceptions.AppError
 
 
 @pytest.fixture(scope="module")
-def space(device, tmp_path_factory):
-    on_gpu = device.type == "cuda"
-    models = f"speech={'seeded' if on_gpu else 'seeded-tiny'},text={'seeded' if on_gpu else 'seeded-tiny'}"
-    built = "all" if on_gpu else "aoti"
-    with zero_gpu(
-        tmp_path_factory.mktemp("space"), on_gpu, ZEROSTREAM_MODELS=models, ZEROSTREAM_COMPILE=built
-    ) as running:
+def space(tmp_path_factory):
+    settings = {"ZEROSTREAM_MODELS": "speech=seeded-tiny,text=seeded-tiny", "ZEROSTREAM_COMPILE": "aoti"}
+    with zero_gpu(tmp_path_factory.mktemp("space"), on_gpu=False, **settings) as running:
         yield running
 
 
@@ -35,9 +31,9 @@ def connect(space, tmp_path):
 
 
 @pytest.fixture
-def speak(connect, scheduler, device):
+def speak(connect, scheduler):
     def speak(client=None, **given):
-        given = {"seed": 1, "max_frames": 4, "use": "all" if device.type == "cuda" else "aoti", **given}
+        given = {"seed": 1, "max_frames": 4, "use": "aoti", **given}
         path, receipt = (client or connect()).predict("Hello there.", **given, api_name="/speech")
         return Path(path).read_bytes(), receipt
 
@@ -51,7 +47,7 @@ def eventually(condition):
         time.sleep(0.01)
 
 
-def test_a_cold_worker_compiles_nothing_and_a_warm_one_sets_up_nothing(speak, scheduler, device):
+def test_a_cold_worker_compiles_nothing_and_a_warm_one_sets_up_nothing(speak, scheduler):
     scheduler.idle, workers = False, len(scheduler.workers)
     sound, cold = speak()
     scheduler.idle = True
@@ -61,9 +57,6 @@ def test_a_cold_worker_compiles_nothing_and_a_warm_one_sets_up_nothing(speak, sc
     assert {"upload", "load"} <= set(cold["setup"])
     assert "compile" not in cold["setup"]
     assert (warm["setup"], warm["engaged"]) == ({}, cold["engaged"])
-    if device.type == "cuda":
-        assert "capture" in cold["setup"]
-        assert warm["counters"]["predictor_graph"] == 4
 
 
 def test_a_speech_request_uploads_no_other_model(speak, connect, scheduler):
@@ -73,9 +66,7 @@ def test_a_speech_request_uploads_no_other_model(speak, connect, scheduler):
     assert "upload" in connect().predict("Hi", max_tokens=2, use="none", api_name="/text")[1]["setup"]
 
 
-def test_a_package_that_start_up_did_not_build_is_skipped_not_compiled(connect, scheduler, device):
-    if device.type == "cuda":
-        pytest.skip("every package is built for the GPU tests")
+def test_a_package_that_start_up_did_not_build_is_skipped_not_compiled(connect, scheduler):
     receipt = connect().predict("Hi", max_tokens=3, use="aoti,fp8", api_name="/text")[1]
     assert (receipt["engaged"], list(receipt["skipped"])) == (["fp8"], ["aoti"])
     assert "compile" not in receipt["setup"]
@@ -149,3 +140,16 @@ def test_eight_clients_at_once_each_get_their_solo_result(speak, connect):
         together = list(pool.map(lambda seed: speak(clients[seed], seed=seed)[0], range(8)))
     assert len(set(solo)) == 8
     assert together == solo
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_forked_worker_captures_graphs_and_replays_them_on_its_next_request(tmp_path):
+    with zero_gpu(tmp_path, on_gpu=True, ZEROSTREAM_MODELS="speech=seeded") as (url, scheduler):
+        client, replies = gradio_client.Client(url, verbose=False, download_files=tmp_path), []
+        for scheduler.idle in (False, True):
+            replies.append(client.predict("Hello there.", seed=1, max_frames=4, api_name="/speech"))
+    (first, cold), (second, warm) = replies
+    assert len(scheduler.workers) == 2  # the start-up call's, and one for both requests
+    assert Path(first).read_bytes() == Path(second).read_bytes()
+    assert ("capture" in cold["setup"], "compile" in cold["setup"], warm["setup"]) == (True, False, {})
+    assert (len(warm["engaged"]), warm["counters"]["predictor_graph"]) == (5, 4)

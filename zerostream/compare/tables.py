@@ -183,7 +183,7 @@ def markdown(report: Comparison | Ablation) -> str:
     for table in tables(report):
         parts += [f"### {_escaped(table.title)}", markdown_table(table)]
     if isinstance(report, Ablation):
-        parts.append(f"```python\n{snippet(Options.parse(report.winner))}\n```")
+        parts.append(f"```python\n{snippet(Options.parse(report.winner), report.context.workload)}\n```")
     if listed := notes(report):
         parts.append("\n".join(f"- {_escaped(note)}" for note in listed))
     return "\n\n".join(parts) + "\n"

@@ -52,18 +52,19 @@ def winner(arms: Sequence[Arm]) -> Options:
     return Options.parse(min(close, key=lambda arm: (len(arm.engaged), -arm.speedup.ratio)).engaged)
 
 
-def snippet(options: Options) -> str:
-    """`optim` code that applies `options` to a model with a `step` method."""
+def snippet(options: Options, workload: str) -> str:
+    """`optim` code that applies `options` to a model like the workload's, with a `step` method."""
+    calls = {"fp8": "optim.fp8({})", "fusion": "optim.fuse({})", "aoti": "optim.aoti({})"}
+    lines = ["import optim"]
+    if workload == "video":  # a diffusion transformer: many rows at once, and no decoder for `fuse` to find
+        calls = {"fp8": 'w8a8({}, lambda name, linear: "blocks." in name)', "aoti": calls["aoti"]}
+        lines += ["from optim.w8a8 import w8a8"] * options.fp8
+        lines += ["# fusion is written for each block's shape: see zerostream/video/fused.py"] * options.fusion
     model = "model"
-    for name, call in (
-        ("fp8", "optim.fp8({})"),
-        ("fusion", "optim.fuse({})"),
-        ("aoti", 'optim.aoti({}, blocks="layers")'),
-    ):
+    for name, call in calls.items():
         if getattr(options, name):
             model = call.format(model)
-    lines = ["import optim", "", f"fast = {model}"]
-    lines.append("step = optim.Graphed(fast.step)" if options.steady_graph else "step = fast.step")
+    lines += ["", f"fast = {model}", "step = optim.Graphed(fast.step)" if options.steady_graph else "step = fast.step"]
     if options.predictor_graph:
         lines.append('predict = optim.Graphed(fast.predict, "predictor_graph")')
     return "\n".join(lines)

@@ -17,7 +17,7 @@ from zerostream.worker import Stream
 
 EXPLANATIONS = {
     "aoti": "Compiles one block ahead of time; every layer runs it.",
-    "fp8": "Keeps the linears' weights in 8 bits: half the bytes to read.",
+    "fp8": "Runs the layers' linears in 8 bits: half the bytes to move.",
     "fusion": "Folds each residual add and norm into its neighbours' kernels.",
     "steady_graph": "Replays each fixed-shape step as one CUDA graph.",
     "predictor_graph": "Replays the 15-step codebook loop as one CUDA graph.",

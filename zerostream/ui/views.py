@@ -36,7 +36,8 @@ def report_html(report: Comparison | Ablation, origin: str, outputs: str = "", u
         body = [outputs, main, "<h3>When the chunks arrived</h3>", charts.arrivals(report), *others]
         body += [_folded("Receipt A", _json(report.a)), _folded("Receipt B", _json(report.b))]
     else:
-        code = f"<h3>The winning set, on your own model</h3><pre>{escape(snippet(Options.parse(report.winner)))}</pre>"
+        winning = snippet(Options.parse(report.winner), report.context.workload)
+        code = f"<h3>The winning set, on your own model</h3><pre>{escape(winning)}</pre>"
         body = [charts.effects(report), main, code, *others]
     return (
         f'<section class="zs-card zs-report"><h2>{escape(headline(report))}</h2>'
