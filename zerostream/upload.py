@@ -16,7 +16,8 @@ def upload(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Ten
     """Copies on `device`. The driver stages pageable memory on one thread, so several lanes do that here instead."""
     if device.type != "cuda":
         return {name: tensor.to(device) for name, tensor in tensors.items()}
-    copies, pieces = {}, []
+    copies = {}
+    pieces: list[tuple[Tensor, ...]] = []
     for name, tensor in tensors.items():
         if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= PIECE_BYTES // 8:
             copies[name] = torch.empty_like(tensor, device=device)

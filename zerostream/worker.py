@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import torch
@@ -77,8 +77,11 @@ class Worker:
         self._runners: dict[Workload, Runner] = {}
         self._threads: dict[int, ThreadPoolExecutor] = {}
 
-    def run(self, job: Job) -> Generator[Any, None, None]:
-        """The job's events. Closing the generator cancels the job at its next step."""
+    def run(self, job: Job, pulse: float | None = None) -> Generator[Any, None, None]:
+        """The job's events. Closing the generator cancels the job at its next step.
+
+        With `pulse`, a `Step` is also yielded after that many quiet seconds, for a caller that can stop only then.
+        """
         events: SimpleQueue[Any] = SimpleQueue()
         cancelled = threading.Event()
         # Threads do not survive a fork, so each ZeroGPU process starts its own.
@@ -86,7 +89,7 @@ class Worker:
         future = thread.submit(self._serve, job, events, cancelled)
         future.add_done_callback(lambda _: events.put(None))
         try:
-            while (event := events.get()) is not None:
+            while (event := _next_event(events, pulse)) is not None:
                 yield event
             future.result()
         finally:
@@ -122,3 +125,10 @@ class Worker:
                         events.put(event)
         except torch.OutOfMemoryError as error:
             raise RunError(f"The GPU has too little free memory for {runner.workload.model}.") from error
+
+
+def _next_event(events: SimpleQueue[Any], patience: float | None) -> Any:
+    try:
+        return events.get(timeout=patience)
+    except Empty:
+        return Step()

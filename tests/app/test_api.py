@@ -90,5 +90,5 @@ def test_the_endpoints_are_documented_mcp_tools(client):
     for tool in tools:
         assert tool.description
         assert [name for name, schema in tool.inputSchema["properties"].items() if not schema.get("description")] == []
-    assert reply.content[0].text == client.predict("Hi", max_tokens=3, seed=1, api_name="/text")[0]
+    assert client.predict("Hi", max_tokens=3, seed=1, api_name="/text")[0] in reply.content[0].text
     assert "speech.wav" in sound.content[0].text

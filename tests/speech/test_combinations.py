@@ -42,13 +42,20 @@ def test_each_engages_what_it_claims_and_stays_close_to_the_baseline(speech, dev
         assert fidelity.kl > (1e-4 if options.fp8 else -1)
 
 
-def test_a_huge_activation_in_the_predictor_stays_finite_and_close(speech, device):
-    """The trained predictor's SwiGLU product reaches 1.8e5 in layer 2, which random weights never show."""
+@pytest.mark.parametrize("residual", [1, 6e4])
+def test_a_huge_activation_in_the_predictor_stays_finite_and_close(speech, device, residual):
+    """The trained predictor's SwiGLU product reaches 1.8e5 in layer 2, which random weights never show.
+
+    Its residual stream then reaches 6e4. With a `residual` of 1, the ordinary activations beside it must survive too.
+    """
     runner, request = runner_for(speech, device), fixed(speech.request("Hello there.", seed=1), 4)
     layer, peaks = runner.engine.model.predictor.layers[2], []
+    # Copies, as the workload's own weights are shared. Two channels of opposite sign, so that one of them always fires.
     weight = layer.gate_up.weight.data = layer.gate_up.weight.clone()
-    pair = [0, len(weight) // 2]
-    weight[pair[1]] = weight[0] = weight[0] * 100
+    down = layer.down.weight.data = layer.down.weight.clone()
+    pair = [0, 1, len(weight) // 2, len(weight) // 2 + 1]
+    weight[pair] = torch.stack([weight[0], -weight[0]] * 2) * 100
+    down[:, :2] = down[:, :1] / down[:, 0].abs().max() * residual / 1.8e5
 
     def peak():
         hook = layer.down.register_forward_pre_hook(lambda _, given: peaks.append(given[0].abs().max().item()))

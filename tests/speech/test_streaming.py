@@ -36,6 +36,19 @@ def test_chunked_audio_equals_a_one_shot_decode(runner, tuned, sizes, monkeypatc
     )
 
 
+@pytest.mark.parametrize("length", [5, 16, 107])
+def test_a_primed_codec_goes_on_as_if_it_had_sounded_the_reference(runner, tuned, length):
+    codes, codec, vocoder = torch.randint(2048, (length + 2, 16)), SPEECH.networks.codec, runner.engine.vocoder
+    there = codes.to(runner.placement.device)
+    for _ in range(2):  # the second time replays
+        vocoder.reset()
+        vocoder.prime(there[:length], tuned)
+        sequel = vocoder.sound(list(there[length:]), 2, tuned).samples
+        assert snr_db(sequel, codec.decode(codes, CodecState(codec))[-2 * 1920 :].numpy()) > (
+            40 if there.is_cuda else 80
+        )
+
+
 def test_one_seed_gives_the_same_codes_cold_and_warm_at_any_chunk_size(runner, tuned):
     request = fixed(HELLO, 10)
     cold = run(runner, request, tuned)

@@ -82,11 +82,14 @@ class Codec(nn.Module):
 
     def decode(self, codes: Tensor, state: CodecState) -> Tensor:
         """The next samples of a stream, from `codes` [F, 16]. They are not yet clamped, so an overflow shows."""
+        return self.wave(self.upsample(self.latents(codes, state), state.past), state.past).flatten()
+
+    def latents(self, codes: Tensor, state: CodecState) -> Tensor:
+        """The cheap first half of `decode`, which holds all of the codec's long memory: [1, latent width, F]."""
         rows = codes + torch.arange(0, len(self.usage), self.config.codebook_size, device=codes.device)
         vectors = (self.sums[rows] / self.usage[rows].clamp_min(1e-5)[..., None]).permute(1, 2, 0)
         x = self.first_projection(vectors[:1]) + self.rest_projection(vectors[1:].sum(dim=0, keepdim=True))
-        x = self._attend(self.pre_conv(x, state.past)[0].T, state).T[None]
-        return self.wave(self.upsample(x, state.past), state.past).flatten()
+        return self._attend(self.pre_conv(x, state.past)[0].T, state).T[None]
 
     def _attend(self, x: Tensor, state: CodecState) -> Tensor:
         window, frames = self.config.window, len(x)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optim import Graphed, Options, Store, tally
+from optim import Options, Store, tally
 from zerostream.checkpoints import placed
 from zerostream.errors import CheckpointError
 from zerostream.fidelity import Fidelity, Score, token_fidelity
@@ -25,9 +25,6 @@ from zerostream.speech.request import CAPACITY, SpeechRequest
 from zerostream.speech.vocoder import Vocoder
 from zerostream.worker import Status
 from zerostream.workload import Ending, Engine, Step, Trace
-
-PRIMING_FRAMES = (64, 32, 16, 8, 4, 2, 1)
-"""A reference of any length is a sum of these, so a handful of graphs serves every voice."""
 
 
 @dataclass
@@ -48,14 +45,13 @@ class SpeechEngine(Engine):
         self.model = placed(networks.model, device, dtype)
         self.loop, self.vocoder = FrameLoop(config, self.model, store), Vocoder(codec)
         self._padding = self.loop.padding.clone()
-        self._prime_piece = Graphed(codec.decode, "steady_graph")
 
     def stream(self, request: SpeechRequest, options: Options) -> Generator[Any, None, Ending]:
         """The codec runs on across segments as if they were one, so there is no click between them."""
         tally.use(self._codec_cost)
         self.vocoder.reset()
         if request.voice and request.voice.codes is not None:
-            self._prime(self._upload(request.voice.codes), options)
+            self.vocoder.prime(self._upload(request.voice.codes), options)
         progress, count, announced = Progress(), len(request.segments), None
         frames, made = self.frames(request, options, None, progress), 0
         for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])):
@@ -158,16 +154,6 @@ class SpeechEngine(Engine):
             if (row := next(waiting, None)) is not None:
                 self.loop.padding.copy_(row)
             yield frame
-
-    def _prime(self, codes: Tensor, options: Options) -> None:
-        """Run a reference through the codec and drop its sound, so that new frames are decoded as its sequel."""
-        if not (options.steady_graph and codes.is_cuda):
-            self.vocoder.codec.decode(codes, self.vocoder.state)
-            return
-        for size in PRIMING_FRAMES:
-            while len(codes) >= size:
-                self._prime_piece(codes[:size], self.vocoder.state)
-                codes = codes[size:]
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)

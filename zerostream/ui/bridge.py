@@ -18,6 +18,7 @@ import gradio as gr
 from optim.tally import summary
 from zerostream.errors import ZerostreamError
 from zerostream.worker import Job, Worker
+from zerostream.workload import Step
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,9 @@ class Failure:
 
 
 def relay(worker: Worker, job: Job) -> Generator[Any, None, None]:
-    """The GPU's end."""
+    """The GPU's end. `spaces` looks for a cancellation only after a yield, hence the pulse."""
     try:
-        yield from worker.run(job)
+        yield from worker.run(job, pulse=0.25)
     except ZerostreamError as error:
         yield Failure(str(error))
     except Exception as error:
@@ -47,7 +48,8 @@ def events(gpu: GpuCall, job: Job) -> Generator[Any, None, None]:
         for event in running:
             if isinstance(event, Failure):
                 raise user_error(event.message)
-            yield event
+            if not isinstance(event, Step):
+                yield event
 
 
 @contextmanager
