@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import torch
-
 from benchmarks.work import BLOCKS, FILLING_BLOCKS, FRAMES, PROMPT_TOKENS, SCENE, SENTENCE, TOKENS, Measure, Row, timed
 from optim import DecoderConfig, Options
 from zerostream.compare.jobs import applicable
@@ -68,7 +66,6 @@ def video(model: str) -> Measure:
     workload = type(KINDS["video"]).create(model)
     contender = Contender(workload, lambda: workload.request(SCENE, seed=0))
     list(contender.deliveries(BLOCKS))
-    torch.cuda.empty_cache()
     # Five passes make 12 frames. A pass is 16.6 TFLOP of attention, in BF16, and 11.7 of linears, in FP8.
     work = {"bf16_flops": 5 * 16.6e12 / 12, "fp8_flops": 5 * 11.7e12 / 12}
     return lambda: [{**contender.row(BLOCKS, 12, runs=2, skip=FILLING_BLOCKS), "work": work}]

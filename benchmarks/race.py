@@ -3,7 +3,7 @@
     python -m benchmarks.race --speech FOLDER FOLDER --speech-peer ENV/bin/python --video-peer ENV/bin/python
 
 Each contender is a process of its own. All warm up together, and are then timed one at a time on a quiet GPU,
-so the card must hold them all: about 60 GB with video, and 30 GB without.
+so the card must hold them all: about 75 GB with video, and 40 GB without.
 """
 
 from __future__ import annotations
@@ -58,6 +58,7 @@ def contend(module: str, workload: str, model: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print
     measure = getattr(import_module(f"benchmarks.{module}"), workload)(model)
+    torch.cuda.empty_cache()  # what loading and compiling left behind, which the others may need
     print("true", file=answers, flush=True)
     input()
     print(json.dumps(measure()), file=answers, flush=True)
@@ -110,7 +111,7 @@ def main() -> int:
     ready = [entry for entry in entries if entry.answer()]
     if args.pause:
         input("All are warm. Press Enter to time them.\n")
-    best, measured = ceilings(), [entry.measure() for entry in ready]
+    measured, best = [entry.measure() for entry in ready], ceilings()
     rows = [row for found in measured for row in found]
     for row in rows:
         if "work" in row:
