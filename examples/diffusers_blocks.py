@@ -6,6 +6,8 @@ In a pipeline, the same call is `pipe.transformer = optim.aoti(pipe.transformer)
     python examples/diffusers_blocks.py
 """
 
+from typing import Any
+
 import torch
 from diffusers import LTXVideoTransformer3DModel
 
@@ -13,7 +15,7 @@ import optim
 
 torch.set_grad_enabled(False)
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = LTXVideoTransformer3DModel(
+model: Any = LTXVideoTransformer3DModel(
     num_layers=4, num_attention_heads=2, attention_head_dim=32, cross_attention_dim=64, caption_channels=32
 )
 model = model.to(device).eval()

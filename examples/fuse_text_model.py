@@ -4,6 +4,7 @@ python examples/fuse_text_model.py [--model Qwen/Qwen3-0.6B]
 """
 
 import argparse
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -19,12 +20,12 @@ args = parser.parse_args()
 
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
 chat = [{"role": "user", "content": args.prompt}]
 given = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
 
 
-def answer(form: torch.nn.Module) -> str:
+def answer(form: Any) -> str:
     tokens = form.generate(**given, max_new_tokens=args.tokens, do_sample=False)
     return tokenizer.decode(tokens[0, given["input_ids"].shape[1] :], skip_special_tokens=True)
 

@@ -35,10 +35,10 @@ class Speedup:
         return not self.low <= 1 <= self.high
 
     def __str__(self) -> str:
-        interval = f"95% interval {self.low:.3g} to {self.high:.3g}"
+        interval = f"95% interval {self.low:#.3g} to {self.high:#.3g}"
         if not self.detectable:
             return f"no detectable difference ({interval})"
-        return f"{self.ratio:.3g}× as fast{'' if self.ratio > 1 else ', so slower'} ({interval})"
+        return f"{self.ratio:#.3g}× as fast{'' if self.ratio > 1 else ', so slower'} ({interval})"
 
 
 def speedup(a: Sequence[float], b: Sequence[float]) -> Speedup:

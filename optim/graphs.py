@@ -60,14 +60,17 @@ class Graphed(Generic[R]):
                 static.copy_(arg)
         capture.graph.replay()
         tally.repeat(capture.recorded)
-        if (launches := _census()) is not None:
-            copies = sum(isinstance(leaf, Tensor) for leaf in (*args, *pytree.tree_leaves(capture.outputs)))
-            launches[self._label] = (cuda_graph.count_nodes(capture.graph) + copies, 1 + copies)
+        self._count_launches(capture)
         return pytree.tree_map_only(Tensor, Tensor.clone, capture.outputs)
 
     @property
     def _label(self) -> str:
         return getattr(self.step, "__name__", type(self.step).__name__)
+
+    def _count_launches(self, capture: _Capture) -> None:
+        if (launches := _census()) is not None:
+            copies = sum(isinstance(leaf, Tensor) for leaf in (*capture.args, *pytree.tree_leaves(capture.outputs)))
+            launches[self._label] = (cuda_graph.count_nodes(capture.graph) + copies, 1 + copies)
 
     def _obstacle(self, args: tuple[Any, ...]) -> str | None:
         if not _on_gpu(args):
@@ -102,6 +105,7 @@ class Graphed(Generic[R]):
         capture.recorded.counts[self.switch] += 1
         capture.recorded.used.add(cost)
         self._captures[key] = capture
+        self._count_launches(capture)  # a short run may end before its first replay
         return result
 
 

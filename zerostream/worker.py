@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import threading
@@ -105,26 +106,35 @@ class Worker:
 
     @torch.no_grad()
     def _serve(self, job: Job, events: SimpleQueue[Any], cancelled: threading.Event) -> None:
+        """Models stay on the GPU until it fills. Then all are dropped, and a job that has sent nothing starts again."""
+        workload, begun = self._workload(job), False
+        while not cancelled.is_set():
+            crowded = bool(self._runners.keys() - {workload})
+            try:
+                with closing(job.run(self._runner(workload, events))) as running:
+                    for event in running:
+                        if cancelled.is_set():
+                            break
+                        if not isinstance(event, Step):
+                            begun = begun or not isinstance(event, Status)
+                            events.put(event)
+                return
+            except torch.OutOfMemoryError:
+                self._runners.clear()
+            gc.collect()  # here, where the exception no longer holds the failed job's tensors
+            torch.cuda.empty_cache()
+            if begun or not crowded:
+                raise RunError(f"The GPU has too little free memory for {workload.model}.")
+
+    def _runner(self, workload: Workload, events: SimpleQueue[Any]) -> Runner:
         def announce(kind: str) -> None:
             if kind in SETUP_MESSAGES:
                 events.put(Status(SETUP_MESSAGES[kind]))
 
-        if cancelled.is_set():
-            return
-        workload = self._workload(job)
         if workload not in self._runners:
             self._runners[workload] = Runner(workload, Placement.choose(self.dtype), self.store)
-        runner = self._runners[workload]
-        runner.on_setup = announce
-        try:
-            with closing(job.run(runner)) as running:
-                for event in running:
-                    if cancelled.is_set():
-                        return
-                    if not isinstance(event, Step):
-                        events.put(event)
-        except torch.OutOfMemoryError as error:
-            raise RunError(f"The GPU has too little free memory for {runner.workload.model}.") from error
+        self._runners[workload].on_setup = announce
+        return self._runners[workload]
 
 
 def _next_event(events: SimpleQueue[Any], patience: float | None) -> Any:

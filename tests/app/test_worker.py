@@ -1,4 +1,5 @@
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -77,6 +78,24 @@ def test_running_out_of_gpu_memory_is_a_sentence():
 
     with pytest.raises(RunError, match="too little free memory for seeded-tiny"):
         list(Worker({"speech": SPEECH}).run(Scripted(script)))
+
+
+def test_a_full_gpu_drops_the_other_models_and_the_job_goes_on():
+    worker, engines = Worker({"speech": SPEECH, "other": Speech("seeded-tiny")}), []
+
+    def occupy(runner):
+        engines.append(weakref.ref(runner.engine))
+        yield "placed"
+
+    def script(runner):
+        if engines[0]() is not None:
+            raise torch.OutOfMemoryError
+        yield "served"
+
+    first = Scripted(occupy)
+    first.workload = "other"
+    assert "placed" in list(worker.run(first))
+    assert list(worker.run(Scripted(script))) == ["served"]
 
 
 def test_a_gpu_without_bf16_runs_in_float32_and_says_why(monkeypatch):

@@ -65,7 +65,7 @@ def test_the_interval_is_scipys_paired_t_interval(pairs):
 def test_wording():
     assert str(ab.Speedup(1.01, 0.98, 1.04)).startswith("no detectable difference")
     assert "slower" in str(ab.Speedup(0.5, 0.4, 0.6))
-    assert str(ab.Speedup(2, 1.9, 2.1)).startswith("2× as fast (")
+    assert str(ab.Speedup(2, 1.9, 2.1)).startswith("2.00× as fast (")
 
 
 def test_break_even():

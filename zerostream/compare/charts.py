@@ -46,7 +46,9 @@ def effects(report: Ablation) -> str:
     """Each switch's two speed-ups with their intervals, on a log axis. Left of 1× is slower."""
     left, right, top, row = 130, WIDTH - 60, 34, 44
     bottom = top + row * len(report.effects)
-    ratios = [speedup.ratio for effect in report.effects for speedup in (effect.alone, effect.in_all)]
+    speedups = [speedup for effect in report.effects for speedup in (effect.alone, effect.in_all)]
+    # An early round's interval can be huge, and is cut off rather than allowed to squash the rest.
+    ratios = [end for each in speedups for end in (max(each.low, each.ratio / 2), min(each.high, each.ratio * 2))]
     lowest, highest = math.log(min([0.8, *ratios]) / 1.15), math.log(max([1.5, *ratios]) * 1.15)
     along = _scale(lowest, highest, left, right)
 

@@ -34,7 +34,7 @@ def provenance(context: Context) -> str:
     weights = "trained weights" if context.weights == "trained" else "seeded random weights"
     versions = ", ".join(f"{name} {version}" for name, version in context.versions.items())
     return (
-        f"{context.model}, {weights}, {context.dtype}, on {context.device} ({versions}), {context.date}. "
+        f"Model “{context.model}” with {weights}, in {context.dtype} on {context.device} ({versions}), {context.date}. "
         f"{context.rounds} rounds of {plural(context.steps, context.step_name)}, seed {context.seed}, "
         f"in {context.used_seconds:.1f} s of a {context.budget_seconds:g} s budget."
     )
@@ -179,7 +179,7 @@ def markdown_table(table: Table) -> str:
 
 
 def markdown(report: Comparison | Ablation) -> str:
-    parts = [f"## {_escaped(headline(report))}", f"Measured with {_escaped(provenance(report.context))}"]
+    parts = [f"## {_escaped(headline(report))}", _escaped(provenance(report.context))]
     for table in tables(report):
         parts += [f"### {_escaped(table.title)}", markdown_table(table)]
     if isinstance(report, Ablation):
