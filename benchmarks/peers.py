@@ -63,8 +63,9 @@ def video(model: str) -> Measure:
         if weight.ndim > 1 and not weight.any():  # zeros would run faster than real weights do
             weight.normal_(0, 0.02)
     like = torch.zeros((), device="cuda", dtype=torch.bfloat16)
-    words, latents = like.new_empty(1, 512, 4096).normal_(), like.new_empty(network.latent_shape).normal_()
+    words = like.new_empty(1, 512, 4096).normal_()
     state = network.initialize_autoregressive_cache(height=60, width=104, text_embeddings=words)
+    latents = like.new_empty(network.latent_shape).normal_()  # the shape is known only once there is a cache
 
     def blocks(indices: range) -> Iterator[float]:
         for index in indices:

@@ -31,8 +31,8 @@ SHOWN = 8
 @torch.no_grad()
 def kernel_times(name: str, model: str) -> Row:
     workload, (first, last) = type(KINDS[name]).create(model), STEPS[name]
-    runner = Runner(workload, Placement.choose(None), Store())
     request = replace(workload.request(SENTENCE, seed=0), max_steps=last + 2, fixed_length=True)
+    runner = Runner(workload.serving(request), Placement.choose(None), Store())
     list(runner.run(request, Options.parse("all")))
     profiler = profile(activities=[ProfilerActivity.CUDA])
     for event in runner.run(request, Options.parse("all")):

@@ -1,0 +1,154 @@
+"""Write the committed results into the docs: `python -m benchmarks.publish`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.race import UNITS
+from zerostream.compare import Ablation, charts, tables
+from zerostream.compare.report import load
+from zerostream.compare.recorded import FOLDER, recorded
+
+ROOT = Path(__file__).parents[1]
+
+
+def _result(name: str) -> Any:
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return tables.markdown_table(tables.Table("", header, [[str(cell) for cell in row] for row in rows]))
+
+
+def _course(row: dict[str, Any]) -> str:
+    size = {"speech": row["model"], "text": "1.7B", "video": "1.3B"}[row["workload"]]
+    return f"{row['workload'].capitalize()} {size}"
+
+
+def _rate(row: dict[str, Any], key: str = "rate") -> str:
+    unit = UNITS[row["workload"]]
+    return f"{row[key]:,.1f}{'' if unit.startswith('×') else ' '}{unit}"
+
+
+def _first(row: dict[str, Any]) -> str:
+    return tables.duration(row["first_ms"]) if row["first_ms"] else tables.ABSENT
+
+
+def headline() -> str:
+    race, rows = _result("race"), []
+    for ours in (row for row in race["rows"] if row["engine"] == "zerostream"):
+        peers = [row for row in race["rows"] if _course(row) == _course(ours) and row is not ours]
+        best = max(peers, key=lambda row: row["rate"], default=None)
+        peer = f"{_rate(best)} ({best['engine']})" if best else "not measured"
+        rows.append([_course(ours), _rate(ours), _first(ours), peer])
+    table = _table(["", "zerostream", "First chunk", "Peer, in the same run"], rows)
+    return f"On an {race['device']}, warm, all on, decoding included, with full-size random weights:\n\n{table}"
+
+
+def race() -> str:
+    found = _result("race")
+    rows = [
+        [
+            *(_course(row), row["engine"], _rate(row), _first(row), f"{row['memory_gb']:.1f} GB"),
+            f"{row['rate'] / row['floor']:.0%} of {row['floor']:,.0f}" if "floor" in row else "",
+        ]
+        for row in found["rows"]
+    ]
+    by_context = [
+        f"{_course(row)} runs at {rates['200']:.1f}× with 200 cached positions, and {rates['2000']:.1f}× with 2,000."
+        for row in found["rows"]
+        if (rates := row.get("rate_by_cached_positions"))
+    ]
+    table = _table(["", "Engine", "Speed", "First chunk", "Memory", "Share of the floor"], rows)
+    return f"{found['device']}, torch {found['torch']}, {found['date']}.\n\n{table}\n\n" + "\n".join(by_context)
+
+
+def ablations() -> str:
+    parts = []
+    for name, report in recorded().items():
+        assert isinstance(report, Ablation)
+        parts += [f"### {name.replace('-', ' ').capitalize()}", tables.provenance(report.context)]
+        parts += [tables.markdown_table(table(report)) for table in (tables.effects_table, tables.arms_table)]
+    return "\n\n".join(parts)
+
+
+def comparisons() -> str:
+    found = [load(path) for path in sorted(FOLDER.glob("comparison-*.json"))]
+    rows = [
+        [
+            each.context.workload,
+            *(arm.switches for arm in each.arms),
+            each.arms[1].speedup,
+            f"{each.context.used_seconds:.0f} s of {each.context.budget_seconds:g}",
+        ]
+        for each in found
+    ]
+    return _table(["", "A", "B", "B against A", "Budget used"], rows)
+
+
+def video() -> str:
+    found = _result("video")
+    keys = ("engine", "decoder", "frames_per_second", "first_frames_ms", "gpu_memory_gb")
+    header = ["", "Decoder", "Frames a second", "First frames, ms", "Reserved, GB"]
+    return f"{found['device']}, {found['date']}.\n\n" + _table(
+        header, [[row[key] for key in keys] for row in found["rows"]]
+    )
+
+
+def voices() -> str:
+    found = _result("voices")
+    firsts = [[row["voice"], tables.duration(row["first_audio_ms"])] for row in found["first_audio"]]
+    texts = [
+        [
+            *(f"{row['characters']:,}", f"{row['audio_seconds']:,.0f} s", f"{row['seconds']:.1f} s", row["underruns"]),
+            "{first_half:,} / {second_half:,} MB".format(**row["reserved_mb"]),
+        ]
+        for row in found["long_text"]
+    ]
+    return "\n\n".join(
+        [
+            f"0.6B Base on an {found['device']}, warm and all on, from reading the voice's file.",
+            _table(["Saved voice", "First audio"], firsts),
+            _table(["Characters", "Audio", "Took", "Underruns", "GPU memory, first / second half"], texts),
+        ]
+    )
+
+
+def cold_start() -> str:
+    found = _result("cold_start")
+    totals = ", ".join(f"{ms / 1e3:.2f} s" for ms in found["totals_ms"])
+    table = _table(["Part of the median run", "ms"], list(found["parts_ms"].items()))
+    return f"0.6B speech on an {found['device']}, in three workers: {totals}.\n\n{table}"
+
+
+def profile() -> str:
+    return "\n\n".join(
+        _table([f"{found['workload']}, {found['model']}", f"Calls a {found['step_name']}", "µs"], found["kernels"])
+        for found in _result("profile")["profiles"]
+    )
+
+
+def pages() -> dict[Path, str]:
+    """What each generated or partly generated file should hold."""
+    sections = {
+        make.__name__: make for make in (headline, race, ablations, comparisons, video, voices, cold_start, profile)
+    }
+    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- /\1 -->", re.DOTALL)
+    wanted = {
+        path: marked.sub(
+            lambda match: f"<!-- {match[1]} -->\n{sections[match[1]]()}\n<!-- /{match[1]} -->", path.read_text("utf-8")
+        )
+        for path in (ROOT / "README.md", ROOT / "docs" / "performance.md")
+    }
+    speech = recorded()["speech"]
+    assert isinstance(speech, Ablation)
+    return {**wanted, ROOT / "docs" / "images" / "ablation.svg": charts.effects(speech) + "\n"}
+
+
+if __name__ == "__main__":
+    for page, content in pages().items():
+        page.write_text(content, "utf-8")
