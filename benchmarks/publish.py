@@ -10,8 +10,8 @@ from typing import Any
 
 from benchmarks.race import UNITS
 from zerostream.compare import Ablation, charts, tables
-from zerostream.compare.report import load
 from zerostream.compare.recorded import FOLDER, recorded
+from zerostream.compare.report import load
 
 ROOT = Path(__file__).parents[1]
 
