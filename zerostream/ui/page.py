@@ -24,6 +24,8 @@ THEME = gr.themes.Base(
 ).set(
     button_primary_background_fill="*primary_700",
     button_primary_background_fill_hover="*primary_600",
+    checkbox_border_color="*neutral_400",
+    checkbox_border_color_dark="*neutral_500",
     block_info_text_color="*neutral_500",
     block_info_text_color_dark="*neutral_400",
 )
@@ -34,7 +36,7 @@ def build_page(catalogue: Catalogue, gpu: GpuCall, presets: Presets) -> gr.Block
     workloads = catalogue.workloads
     tabs = {name: TABS[name](workload, presets, gpu) for name, workload in workloads.items()}
     opening = min(workloads, key=lambda name: workloads[name].weights != "trained")
-    with gr.Blocks(title="zerostream", analytics_enabled=False, delete_cache=(HOUR, HOUR)) as page:
+    with gr.Blocks(title="zerostream", fill_width=True, analytics_enabled=False, delete_cache=(HOUR, HOUR)) as page:
         gr.HTML(HEADER, apply_default_css=False)
         with gr.Tabs(selected=opening):
             for name, tab in tabs.items():

@@ -69,7 +69,6 @@ def _switches(tab: Tab) -> dict[str, gr.Checkbox]:
                 label=name,
                 info=f"It {inapplicable[name]}." if name in inapplicable else EXPLANATIONS[name],
                 interactive=name not in inapplicable,
-                min_width=130,
             )
             for name in SWITCHES
         }
