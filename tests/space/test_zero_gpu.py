@@ -15,6 +15,7 @@ AppError = gradio_client.exceptions.AppError
 @pytest.fixture(scope="module")
 def space(tmp_path_factory):
     settings = {"ZEROSTREAM_MODELS": "speech=seeded-tiny,text=seeded-tiny", "ZEROSTREAM_COMPILE": "aoti"}
+    settings["ZEROSTREAM_PACKAGES"] = str(tmp_path_factory.mktemp("packages"))  # holds only what start-up builds
     with zero_gpu(tmp_path_factory.mktemp("space"), on_gpu=False, **settings) as running:
         yield running
 
