@@ -87,7 +87,7 @@ def fused_part(name: str, module: nn.Module) -> nn.Module | None:
         return FusedRowLinear(module)
     if type(module) is Lookup:
         return FusedLookup()
-    if type(module) is Sampler and module.vocabulary <= kernels.MAX_SAMPLED:
+    if type(module) is Sampler:
         return FusedSampler(module.vocabulary)
     if type(module) is not Decoder:
         return None

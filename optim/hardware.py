@@ -61,6 +61,10 @@ def bfloat16_obstacle(device: torch.device) -> str | None:
     return _older_than((8, 0), "BF16", device)
 
 
+def tf32_obstacle(device: torch.device) -> str | None:
+    return _older_than((8, 0), "TF32", device)
+
+
 def dependent_launch_obstacle(device: torch.device) -> str | None:
     return _older_than((9, 0), "dependent launch", device) if device.type == "cuda" else "there is no GPU"
 

@@ -73,6 +73,7 @@ def precompile(
 def prepare_to_fork() -> None:
     """Do once, in the web process, what every cold worker would otherwise repeat. Nothing here touches the GPU."""
     if find_spec("triton"):
-        import_module("optim.kernels.gpu")
+        for module in ("optim.kernels.gpu", "optim.kernels.causal", "triton.experimental.gluon"):
+            import_module(module)  # Triton imports the last one at its first launch
         import_module("triton.runtime.cache").triton_key()  # hashes Triton's own library, and remembers the result
     gc.freeze()  # or a worker's first collection would write to, and so copy, every page of inherited objects

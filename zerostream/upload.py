@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-LANES = 4
+LANES = 8
 PIECE_BYTES = 8 * 2**20
 
 
@@ -46,7 +46,6 @@ def _carry(pieces: Sequence[tuple[Tensor, ...]], device: torch.device) -> None:
 
 
 def _wake_libraries(device: torch.device) -> None:
-    """cuBLAS and cuDNN take tenths of a second to start, which can pass while the weights travel."""
-    square = torch.ones(64, 64, device=device)
-    torch.conv1d((square @ square)[None], square[..., None])
-    torch.mm(square.half(), square.half())
+    """cuBLAS takes a tenth of a second to start, which can pass while the weights travel."""
+    square = torch.ones(64, 64, device=device, dtype=torch.float16)
+    torch.mm(square, square)

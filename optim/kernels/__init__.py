@@ -14,7 +14,7 @@ from torch import Tensor
 from optim.kernels import reference
 
 MAX_SAMPLED = 4096
-"""The largest vocabulary that the sampling kernel holds in one block."""
+"""The largest vocabulary that the sampling kernel holds in one block. A larger one is read in groups."""
 
 
 def for_tensor(x: Tensor) -> ModuleType:

@@ -10,32 +10,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optim.kernels.launch import launch, power_of_two, wait_for_producer
+from optim.kernels.launch import launch, power_of_two, prefetch, wait_for_producer
 
-TILE, MAX_SPLITS = 64, 16
+TILE, MAX_SPLITS, WARPS = 32, 32, 2
+MERGED_CHANNELS = 16
 
 
 @triton.jit
 def load_halves(Head, channels, D: tl.constexpr):
     # A head's channels, and for each the channel that RoPE pairs it with.
     own = tl.load(Head + channels, mask=channels < D, other=0.0)
-    paired = tl.load(Head + (channels + D // 2) % D, mask=channels < D, other=0.0)
+    paired = tl.load(Head + channels + tl.where(channels < D // 2, D // 2, -(D // 2)), mask=channels < D, other=0.0)
     return own.to(tl.float32), paired.to(tl.float32)
 
 
 @triton.jit
-def rounded(x, Like):
-    return x.to(Like.dtype.element_ty).to(tl.float32)
+def load_turn(Norm, Cos, Sin, position, channels, D: tl.constexpr, NORMED: tl.constexpr):
+    # What the norm's weight and RoPE together multiply those two by.
+    cos = tl.load(Cos + position * D + channels, mask=channels < D, other=0.0).to(tl.float32)
+    sin = tl.load(Sin + position * D + channels, mask=channels < D, other=0.0).to(tl.float32)
+    sin = tl.where(channels < D // 2, -sin, sin)
+    if NORMED:
+        own, paired = load_halves(Norm, channels, D)
+        cos, sin = cos * own, sin * paired
+    return cos, sin
 
 
 @triton.jit
-def prepare_head(Head, channels, norm, paired_norm, cos, sin, D: tl.constexpr, EPS: tl.constexpr, NORMED: tl.constexpr):
-    own, paired = load_halves(Head, channels, D)
-    if NORMED:
-        inverse = tl.rsqrt(tl.sum(own * own) / D + EPS)
-        own = rounded(rounded(own * inverse, Head) * norm, Head)
-        paired = rounded(rounded(paired * inverse, Head) * paired_norm, Head)
-    return rounded(rounded(own * cos, Head) + rounded(tl.where(channels < D // 2, -paired, paired) * sin, Head), Head)
+def load_position(Position, CAPACITY: tl.constexpr):
+    return tl.minimum(tl.load(Position, cache_modifier=".cg").to(tl.int32), CAPACITY - 1)
 
 
 @triton.jit
@@ -56,81 +59,106 @@ def fold_tile(query, keys, values, filled, peak, total, mixed):
 
 
 @triton.jit
+def add_three(a, b, c, other_a, other_b, other_c):
+    return a + other_a, b + other_b, c + other_c
+
+
+# fmt: off
+@triton.jit
 def chained_attend(
-    QKV,
-    QNorm,
-    KNorm,
-    Keys,
-    Values,
-    Position,
-    Cos,
-    Sin,
-    Y,
-    SPLITS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    D: tl.constexpr,
-    CAPACITY: tl.constexpr,
-    EPS: tl.constexpr,
-    NORMED: tl.constexpr,
-    BLOCK_T: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    CHAINED: tl.constexpr,
+    QKV, QNorm, KNorm, Keys, Values, Position, Cos, Sin, Y, Ahead,
+    SPLITS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, CAPACITY: tl.constexpr,
+    EPS: tl.constexpr, NORMED: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    head = tl.program_id(0)
-    group = head // (HEADS // KV_HEADS)
-    channels = tl.arange(0, BLOCK_D)
-    split = tl.program_id(1)
+    head, split = tl.program_id(0), tl.program_id(1)
+    group, channels = head // (HEADS // KV_HEADS), tl.arange(0, BLOCK_D)
     slots = split * BLOCK_T + tl.arange(0, BLOCK_T)
-    GroupKeys = Keys + group * CAPACITY * D
-    GroupValues = Values + group * CAPACITY * D
+    GroupKeys, GroupValues = Keys + group * CAPACITY * D, Values + group * CAPACITY * D
 
     # The kernel ahead is the QKV projection, so the position and the older cache entries are already final.
     # They are read past the L1 cache, which only the wait is sure to refresh.
-    position = tl.minimum(tl.load(Position, cache_modifier=".cg").to(tl.int32), CAPACITY - 1)
-    cos = tl.load(Cos + position * D + channels, mask=channels < D, other=0.0).to(tl.float32)
-    sin = tl.load(Sin + position * D + channels, mask=channels < D, other=0.0).to(tl.float32)
-    q_norm, q_paired = load_halves(QNorm, channels, D)
-    k_norm, k_paired = load_halves(KNorm, channels, D)
-    keys, values = load_tile(GroupKeys, GroupValues, slots, channels, position, D)
+    position = load_position(Position, CAPACITY)
+    if split * BLOCK_T + prefetch(Ahead, split * HEADS + head, SPLITS * HEADS, AHEAD, CHAINED) < tl.maximum(position, 1):
+        q_cos, q_sin = load_turn(QNorm, Cos, Sin, position, channels, D, NORMED)
+        k_cos, k_sin = load_turn(KNorm, Cos, Sin, position, channels, D, NORMED)
+        keys, values = load_tile(GroupKeys, GroupValues, slots, channels, position, D)
 
-    ready = wait_for_producer(CHAINED)
-    Row = QKV + ready
-    query = prepare_head(Row + head * D, channels, q_norm, q_paired, cos, sin, D, EPS, NORMED) * D**-0.5
-    key = prepare_head(Row + (HEADS + group) * D, channels, k_norm, k_paired, cos, sin, D, EPS, NORMED)
-    value = tl.load(Row + (HEADS + KV_HEADS + group) * D + channels, mask=channels < D, other=0.0)
-    writes = (channels < D) & (head % (HEADS // KV_HEADS) == 0) & (split == 0)
-    tl.store(GroupKeys + ready + position * D + channels, key.to(value.dtype), mask=writes)
-    tl.store(GroupValues + ready + position * D + channels, value, mask=writes)
+        ready = wait_for_producer(CHAINED)
+        q, q_paired = load_halves(QKV + ready + head * D, channels, D)
+        k, k_paired = load_halves(QKV + ready + (HEADS + group) * D, channels, D)
+        value = tl.load(QKV + ready + (HEADS + KV_HEADS + group) * D + channels, mask=channels < D, other=0.0)
+        # Or the assembler would put each load off until its first use, and their latencies would add up.
+        q += 0.0 * (k + value.to(tl.float32))
+        k += 0.0 * q
+        query, key = (q * q_cos + q_paired * q_sin) * D**-0.5, k * k_cos + k_paired * k_sin
+        q_squares, k_squares, score = tl.reduce((q * q, k * k, query * key), 0, add_three)
+        if NORMED:
+            q_inverse, k_inverse = tl.rsqrt(q_squares / D + EPS), tl.rsqrt(k_squares / D + EPS)
+            query, key, score = query * q_inverse, key * k_inverse, score * q_inverse * k_inverse
 
-    # The first split starts from the new row. The others give it no weight.
-    own = tl.where(split == 0, 1.0, 0.0)
-    peak, total, mixed = fold_tile(
-        query, keys, values, slots < position, tl.sum(query * key), own, own * value.to(tl.float32)
-    )
-    if CAPACITY > SPLITS * BLOCK_T:
-        for start in range(SPLITS * BLOCK_T, position - split * BLOCK_T, SPLITS * BLOCK_T):
-            keys, values = load_tile(GroupKeys, GroupValues, start + slots, channels, position, D)
-            peak, total, mixed = fold_tile(query, keys, values, start + slots < position, peak, total, mixed)
-    if SPLITS == 1:
-        tl.store(Y + ready + head * D + channels, (mixed / total).to(value.dtype), mask=channels < D)
-    else:
-        Part = Y + ready + (head * SPLITS + split) * (BLOCK_D + 16)
-        tl.store(Part + channels, mixed)
-        tl.store(Part + BLOCK_D, peak)
-        tl.store(Part + BLOCK_D + 1, total)
+        # The first split starts from the new row. The others give it no weight.
+        own = tl.where(split == 0, 1.0, 0.0)
+        peak, total, mixed = fold_tile(query, keys, values, slots < position, score, own, own * value.to(tl.float32))
+        if CAPACITY > SPLITS * BLOCK_T:
+            for start in range(SPLITS * BLOCK_T, position - split * BLOCK_T, SPLITS * BLOCK_T):
+                keys, values = load_tile(GroupKeys, GroupValues, start + slots, channels, position, D)
+                peak, total, mixed = fold_tile(query, keys, values, start + slots < position, peak, total, mixed)
+        if SPLITS == 1:
+            tl.store(Y + ready + head * D + channels, (mixed / total).to(value.dtype), mask=channels < D)
+        else:
+            Part = Y + ready + (head * SPLITS + split) * 2 * BLOCK_D + channels
+            tl.store(Part, mixed / tl.maximum(total, 1e-30))
+            tl.store(Part + BLOCK_D, peak + tl.log(total))
+        writes = (channels < D) & (head % (HEADS // KV_HEADS) == 0) & (split == 0)
+        tl.store(GroupKeys + ready + position * D + channels, key.to(value.dtype), mask=writes)
+        tl.store(GroupValues + ready + position * D + channels, value, mask=writes)
 
 
 @triton.jit
-def chained_merge(Y, Parts, SPLITS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr):
-    head = tl.program_id(0)
-    channels = tl.arange(0, BLOCK_D)
+def chained_merge(
+    Y, Parts, Position,
+    SPLITS: tl.constexpr, D: tl.constexpr, CAPACITY: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, CHAINED: tl.constexpr,
+):
+    head, channels = tl.program_id(0), tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    splits = tl.arange(0, SPLITS)[:, None]
+    ran = splits * BLOCK_T < tl.maximum(load_position(Position, CAPACITY), 1)
     ready = wait_for_producer(CHAINED)
-    Part = Parts + ready + (head * SPLITS + tl.arange(0, SPLITS)[:, None]) * (BLOCK_D + 16)
-    mixed, peak, total = tl.load(Part + channels[None, :]), tl.load(Part + BLOCK_D), tl.load(Part + BLOCK_D + 1)
-    share = tl.exp(peak - tl.max(peak))
-    merged = tl.sum(mixed * share, 0) / tl.sum(total * share)
+    Part = Parts + ready + (head * SPLITS + splits) * 2 * BLOCK_D + channels[None, :]
+    mixed, log_total = tl.load(Part, ran, 0.0), tl.load(Part + BLOCK_D, ran, float("-inf"))
+    share = tl.exp(log_total - tl.max(log_total + 0.0 * mixed, 0, keep_dims=True))
+    merged = tl.sum(mixed * share, 0) / tl.sum(share, 0)
     tl.store(Y + ready + head * D + channels, merged.to(Y.dtype.element_ty), mask=channels < D)
+
+
+@triton.jit
+def chained_turn_rows(
+    QKV, QNorm, KNorm, Keys, Values, Cos, Sin, Queries,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, CAPACITY: tl.constexpr,
+    EPS: tl.constexpr, NORMED: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
+):
+    row, group, channels = wait_for_producer(CHAINED) + tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)
+    Row, cached = QKV + row * (HEADS + 2 * KV_HEADS) * D, (group * CAPACITY + row) * D + channels
+    value = tl.load(Row + (HEADS + KV_HEADS + group) * D + channels, mask=channels < D)
+    key = turn_head(Row + (HEADS + group) * D, KNorm, Cos, Sin, row, channels, D, EPS, NORMED)
+    for member in tl.static_range(HEADS // KV_HEADS):
+        head = group * (HEADS // KV_HEADS) + member
+        query = turn_head(Row + head * D, QNorm, Cos, Sin, row, channels, D, EPS, NORMED)
+        tl.store(Queries + (row * HEADS + head) * D + channels, query, mask=channels < D)
+    tl.store(Keys + cached, key, mask=channels < D)
+    tl.store(Values + cached, value, mask=channels < D)
+# fmt: on
+
+
+@triton.jit
+def turn_head(Head, Norm, Cos, Sin, position, channels, D: tl.constexpr, EPS: tl.constexpr, NORMED: tl.constexpr):
+    own, paired = load_halves(Head, channels, D)
+    cos, sin = load_turn(Norm, Cos, Sin, position, channels, D, NORMED)
+    turned = own * cos + paired * sin
+    if NORMED:
+        turned *= tl.rsqrt(tl.sum(own * own) / D + EPS)
+    return turned.to(Head.dtype.element_ty)
 
 
 def attend(
@@ -142,28 +170,56 @@ def attend(
     sin: Tensor,
     norms: tuple[Tensor, Tensor] | None = None,
     eps: float = 0.0,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     kv_heads, capacity, head_dim = keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     block_t, block_d = min(TILE, power_of_two(capacity)), power_of_two(head_dim)
     splits = min(MAX_SPLITS, power_of_two(capacity) // block_t)
+    shape = {"SPLITS": splits, "D": head_dim, "CAPACITY": capacity, "BLOCK_T": block_t, "BLOCK_D": block_d}
     y = qkv.new_empty(1, heads * head_dim)
-    # A part is its mixed values, its peak and its total, padded to keep the next one aligned.
-    parts = y if splits == 1 else qkv.new_empty(heads, splits, block_d + 16, dtype=torch.float32)
+    # A part is its result, and the log of its softmax's total: once for each channel, so that the two load alike.
+    parts = y if splits == 1 else qkv.new_empty(heads, splits, 2, block_d, dtype=torch.float32)
     launch(
         chained_attend,
         (heads, splits),
-        *(qkv, *(norms or (cos, cos)), keys, values, position, cos, sin, parts),
-        SPLITS=splits,
+        *(qkv, *(norms or (cos, cos)), keys, values, position, cos, sin, parts, qkv if ahead is None else ahead),
         HEADS=heads,
+        KV_HEADS=kv_heads,
+        EPS=eps,
+        NORMED=norms is not None,
+        AHEAD=0 if ahead is None else ahead.nbytes,
+        num_warps=WARPS,
+        **shape,
+    )
+    if splits > 1:
+        block_c = min(MERGED_CHANNELS, block_d)
+        launch(chained_merge, (heads, block_d // block_c), y, parts, position, **shape, BLOCK_C=block_c, num_warps=1)
+    return y
+
+
+def turn_rows(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    norms: tuple[Tensor, Tensor] | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    kv_heads, capacity, head_dim = keys.shape
+    queries = qkv.new_empty(len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
+    launch(
+        chained_turn_rows,
+        (len(qkv), kv_heads),
+        *(qkv, *(norms or (cos, cos)), keys, values, cos, sin, queries),
+        HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         D=head_dim,
         CAPACITY=capacity,
         EPS=eps,
         NORMED=norms is not None,
-        BLOCK_T=block_t,
-        BLOCK_D=block_d,
+        BLOCK_D=power_of_two(head_dim),
+        num_warps=1,
     )
-    if splits > 1:
-        launch(chained_merge, (heads,), y, parts, SPLITS=splits, D=head_dim, BLOCK_D=block_d)
-    return y
+    return queries

@@ -1,7 +1,8 @@
 """The Triton twin of each function in `reference`."""
 
-from optim.kernels.attention import attend
+from optim.kernels.add_norm import add_norm
+from optim.kernels.attention import attend, turn_rows
 from optim.kernels.matvec import final_norm, matvec
 from optim.kernels.sampler import lookup, sample
 
-__all__ = ["attend", "final_norm", "lookup", "matvec", "sample"]
+__all__ = ["add_norm", "attend", "final_norm", "lookup", "matvec", "sample", "turn_rows"]

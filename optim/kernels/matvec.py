@@ -11,10 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optim.kernels.launch import launch, power_of_two, wait_for_producer
-
-PROGRAM_BYTES = 32768
-"""The weights that four warps hold in registers while they wait."""
+from optim.kernels.launch import launch, power_of_two, prefetch, wait_for_producer
 
 
 @triton.jit
@@ -26,60 +23,53 @@ def normalise(x, weight, WIDTH: tl.constexpr, EPS: tl.constexpr):
 
 @triton.jit
 def load_rows(Weight, Scale, Bias, rows, columns, K: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr):
-    weight = tl.load(Weight + rows[:, None] * K + columns[None, :], mask=columns[None, :] < K, other=0.0)
+    weight = tl.load(Weight + rows[:, :, None, None] * K + columns, mask=columns < K, other=0.0)
     scale = tl.load(Scale + rows) if SCALED else 1.0
     bias = tl.load(Bias + rows).to(tl.float32) if BIASED else 0.0
     return weight, scale, bias
 
 
 @triton.jit
-def project(x, weight, scale, bias):
-    product = tl.sum(weight.to(tl.float32) * x.to(tl.float32)[None, :], 1)
-    return (product * scale + bias).to(x.dtype).to(tl.float32)
+def sum_columns(x):
+    return tl.sum(tl.sum(x, 2), 2)
 
 
+# fmt: off
 @triton.jit
 def chained_matvec(
-    X,
-    Norm,
-    Weight,
-    Scale,
-    Bias,
-    Residual,
-    Y,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    EPS: tl.constexpr,
-    NORMED: tl.constexpr,
-    SCALED: tl.constexpr,
-    BIASED: tl.constexpr,
-    GATED: tl.constexpr,
-    ADDED: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    CHAINED: tl.constexpr,
+    X, Norm, Weight, Scale, Bias, Residual, Y, Ahead,
+    N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, AHEAD: tl.constexpr,
+    NORMED: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, ADDED: tl.constexpr,
+    ROWS: tl.constexpr, SLICES: tl.constexpr, TEAMS: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    columns = tl.arange(0, BLOCK_K)
+    # A tile is [TEAMS, ROWS, SLICES, SPAN]. Each team of warps has rows of its own, and its own copy of `x` in the
+    # same layout as the weights, eight values a thread. So next to nothing passes through shared memory.
+    team = tl.arange(0, TEAMS)[:, None]
+    rows = (tl.program_id(0) * TEAMS + team) * ROWS + tl.arange(0, ROWS)[None, :]
+    columns = tl.arange(0, SLICES)[None, None, :, None] * SPAN + 0 * team[:, :, None, None]
+    columns += tl.max_contiguous(tl.arange(0, SPAN), 8)[None, None, None, :]
     weight, scale, bias = load_rows(Weight, Scale, Bias, rows, columns, K, SCALED, BIASED)
     if GATED:
         up_weight, up_scale, up_bias = load_rows(Weight, Scale, Bias, rows + N, columns, K, SCALED, BIASED)
     if NORMED:
         norm = tl.load(Norm + columns, mask=columns < K, other=0.0)
 
-    ready = wait_for_producer(CHAINED)
+    ready = prefetch(Ahead, tl.program_id(0), N // (ROWS * TEAMS), AHEAD, CHAINED) + wait_for_producer(CHAINED)
     outputs = ready + tl.program_id(1) * N + rows
-    x = tl.load(X + ready + tl.program_id(1) * K + columns, mask=columns < K, other=0.0)
+    x = tl.load(X + ready + tl.program_id(1) * K + columns, mask=columns < K, other=0.0).to(tl.float32)
     if ADDED:
         residual = tl.load(Residual + outputs)
-    if NORMED:
-        x = normalise(x, norm, K, EPS)
-    y = project(x, weight, scale, bias)
+    inverse = 1.0
+    if NORMED:  # it divides the results, so the products need not wait for it
+        inverse = tl.rsqrt(sum_columns(x * x) / K + EPS)
+        x *= norm.to(tl.float32)
+    y = sum_columns(weight.to(tl.float32) * x) * (scale * inverse) + bias
     if GATED:
-        y = (y * tl.sigmoid(y)).to(x.dtype).to(tl.float32) * project(x, up_weight, up_scale, up_bias)
+        y *= tl.sigmoid(y) * (sum_columns(up_weight.to(tl.float32) * x) * (up_scale * inverse) + up_bias)
     if ADDED:
         y += residual.to(tl.float32)
-    tl.store(Y + outputs, y.to(x.dtype))
+    tl.store(Y + outputs, y.to(Y.dtype.element_ty))
+# fmt: on
 
 
 @triton.jit
@@ -94,11 +84,10 @@ def chained_final_norm(
     tl.store(Position + ready, tl.load(Position + ready) + 1)
 
 
-def tile(outputs: int, block_k: int, matrices: int, weight_bytes: int) -> tuple[int, int]:
-    """Rows and warps for each program. A fixed rule, as autotuning would be paid by every cold worker."""
-    row_bytes = matrices * block_k * weight_bytes
-    rows = max(1, min(8 if matrices * block_k <= 1024 else 4, PROGRAM_BYTES // row_bytes))
-    return math.gcd(rows, outputs), 4 if row_bytes <= PROGRAM_BYTES else 8
+def tile(outputs: int, inputs: int, matrices: int) -> tuple[int, int, int]:
+    """Rows for each team, teams for each program, and warps for each team."""
+    warps = min(8, max(1, power_of_two(inputs) // 1024))
+    return (4 if warps != 2 else 2) // matrices, 1, warps
 
 
 def matvec(
@@ -111,27 +100,32 @@ def matvec(
     eps: float = 0.0,
     gated: bool = False,
     residual: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     matrices = 2 if gated else 1
     outputs, inputs = weight.shape[0] // matrices, weight.shape[1]
-    block_k = power_of_two(inputs)
-    block_n, warps = tile(outputs, block_k, matrices, weight.element_size())
+    rows, teams, warps = tile(outputs, inputs, matrices)
+    rows, span = math.gcd(rows, outputs), min(256 * warps, power_of_two(inputs))
+    teams = math.gcd(teams, outputs // rows)
     y = x.new_empty(x.shape[0], outputs)
     launch(
         chained_matvec,
-        (outputs // block_n, x.shape[0]),
-        *(x if tensor is None else tensor for tensor in (x, norm, weight, scale, bias, residual, y)),
+        (outputs // (rows * teams), x.shape[0]),
+        *(x if tensor is None else tensor for tensor in (x, norm, weight, scale, bias, residual, y, ahead)),
         N=outputs,
         K=inputs,
         EPS=eps,
+        AHEAD=0 if ahead is None else ahead.nbytes,
         NORMED=norm is not None,
         SCALED=scale is not None,
         BIASED=bias is not None,
         GATED=gated,
         ADDED=residual is not None,
-        BLOCK_N=block_n,
-        BLOCK_K=block_k,
-        num_warps=warps,
+        ROWS=rows,
+        SLICES=power_of_two(inputs) // span,
+        TEAMS=teams,
+        SPAN=span,
+        num_warps=teams * warps,
     )
     return y
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from optim import rope
 from optim.decoder import attend_cached, rms_norm
+from optim.kernels.add_norm_reference import add_norm
 from optim.sampling import sample
 
-__all__ = ["attend", "final_norm", "lookup", "matvec", "sample"]
+__all__ = ["add_norm", "attend", "final_norm", "lookup", "matvec", "sample", "turn_rows"]
 
 
 def matvec(
@@ -23,6 +24,7 @@ def matvec(
     eps: float = 0.0,
     gated: bool = False,
     residual: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     """RMSNorm, a linear, SwiGLU and a residual add, of which only the linear is compulsory.
 
@@ -61,6 +63,7 @@ def attend(
     sin: Tensor,
     norms: tuple[Tensor, Tensor] | None = None,
     eps: float = 0.0,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     """Q/K norm, RoPE, the cache write and attention, for one row `qkv` [1, (heads + 2 kv_heads) * D].
 
@@ -74,6 +77,25 @@ def attend(
     keys.index_copy_(1, position, rope.rotate(key, cos, sin))
     values.index_copy_(1, position, value)
     return attend_cached(rope.rotate(query, cos, sin), keys, values, position, None)
+
+
+def turn_rows(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    norms: tuple[Tensor, Tensor] | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """`attend` up to the attention itself, for a stream's first rows `qkv`. Returns their queries [T, heads, D]."""
+    rows = len(qkv)
+    heads = qkv.view(rows, -1, keys.shape[-1]).transpose(0, 1)
+    query, key, values[:, :rows] = heads.split([len(heads) - 2 * len(keys), len(keys), len(keys)])
+    if norms is not None:
+        query, key = rms_norm(query, norms[0], eps), rms_norm(key, norms[1], eps)
+    keys[:, :rows] = rope.rotate(key, cos[:rows], sin[:rows])
+    return rope.rotate(query, cos[:rows], sin[:rows]).transpose(0, 1)
 
 
 def lookup(table: Tensor, token: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from optim import Sampling, rope
-from optim.kernels import reference
+from optim.kernels import causal_reference, reference
 from optim.quantise import FP8Linear
 from optim.sampling import FORCING, INVALID, draw_noise, forcing_noise
 from tests.helpers import ROOT, relative_error
 
 pytest.importorskip("triton")
-from optim.kernels import gpu
+from optim.kernels import causal, gpu
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter rounds BF16 wrongly, so float16 stands in for it there.
@@ -53,7 +53,13 @@ def test_the_kernels_pass_in_the_interpreter():
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(
     ("shape", "rows", "features"),
-    [((24, 72), 1, "norm"), ((12, 64), 1, "norm gated bias"), ((7, 200), 1, "residual bias"), ((16, 48), 2, "")],
+    [
+        ((24, 72), 1, "norm"),
+        ((12, 64), 1, "norm gated bias"),
+        ((7, 200), 1, "residual bias"),
+        ((16, 48), 2, ""),
+        ((8, 2600), 1, "norm residual"),
+    ],
 )
 def test_matvec(like, fp8, shape, rows, features):
     linear = nn.Linear(shape[1], shape[0], bias="bias" in features).to(like)
@@ -71,7 +77,7 @@ def test_matvec(like, fp8, shape, rows, features):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "capacity", "normed", "positions"),
-    [(4, 2, 16, 16, True, (0, 1, 15)), (3, 1, 24, 2100, False, (0, 63, 64, 65, 1025, 2099))],
+    [(4, 2, 16, 16, True, (0, 1, 15)), (3, 1, 24, 2100, False, (0, 31, 32, 33, 1024, 1025, 2099))],
 )
 def test_attend(like, heads, kv_heads, width, capacity, normed, positions):
     cos, sin = (
@@ -89,6 +95,16 @@ def test_attend(like, heads, kv_heads, width, capacity, normed, positions):
             torch.testing.assert_close(cache.cpu(), expected, equal_nan=True, atol=4 * TOLERANCE[like.dtype], rtol=0.01)
 
 
+@pytest.mark.parametrize("normed", [False, True])
+def test_turn_rows(like, normed):
+    angles = (each.to(like) for each in rope.angles(torch.arange(8), rope.frequencies(24, 100), torch.float32))
+    caches, norms = torch.randn(2, 2, 8, 24).to(like), tuple(torch.randn(2, 24).to(like)) if normed else None
+    given = (torch.randn(5, (6 + 2 * 2) * 24).to(like), *caches, *angles, norms, 0.1)
+    twin = on_cpu(given)
+    assert relative_error(gpu.turn_rows(*given).cpu(), reference.turn_rows(*twin)) < TOLERANCE[like.dtype]
+    assert relative_error(caches.cpu(), torch.stack(twin[1:3])) < TOLERANCE[like.dtype]
+
+
 def test_lookup(like):
     table = torch.randn(9, 72).to(like)
     for token in torch.tensor([0, 4, 8, INVALID], device=like.device).split(1):
@@ -102,22 +118,68 @@ def test_final_norm(like):
     assert given[-1].item() == 7
 
 
+VOCABULARIES = [300, 9000 if INTERPRETED else 151_936]
+
+
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
 @pytest.mark.parametrize(
-    "sampling", [Sampling(0.9, 50), Sampling(1.5, 0, 0.6), Sampling(2, 5, 0.8), Sampling(0), Sampling(1, 9999)]
+    "settings", [(0.9, 50), (1.5, 0, 0.6), (2, 5, 0.8), (3, 100, 0.5), (0,), (1, 999_999), (1, 0, 1e-60), (1, 1)]
 )
-def test_sample(like, sampling):
-    generator, settings = torch.Generator().manual_seed(0), sampling.tensor(like.device)
-    for _ in range(4 if INTERPRETED else 100):
-        logits = (torch.randn(1, 300) * 2).to(like)
+def test_sample(like, vocabulary, settings):
+    generator, settings = torch.Generator().manual_seed(0), Sampling(*settings).tensor(like.device)
+    for trial in range(4 if INTERPRETED else 40 if vocabulary < 1000 else 8):
+        logits = (torch.randn(1, vocabulary) * 2).to(like)
         logits[:, 200:250] = -torch.inf
-        given = (logits, draw_noise((300,), generator).to(like.device), settings)
+        if trial % 2:  # the likely tokens lie together, and many are tied
+            logits[:, 70:190] = (logits[:, 70:190] + 6).round()
+        given = (logits, draw_noise((vocabulary,), generator).to(like.device), settings)
         assert gpu.sample(*given).item() == reference.sample(*on_cpu(given)).item()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_sample_can_be_forced_and_reports_bad_logits(like):
-    logits, settings = (torch.randn(1, 300) * 50).to(like), FORCING.tensor(like.device)
-    noise = forcing_noise(logits.argmin(), 300)
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+def test_sample_can_be_forced_and_reports_bad_logits(like, vocabulary):
+    logits, settings = (torch.randn(1, vocabulary) * 50).to(like), FORCING.tensor(like.device)
+    noise = forcing_noise(logits.argmin(), vocabulary)
     assert gpu.sample(logits, noise, settings) == logits.argmin()
-    logits[0, 5] = torch.nan
-    assert gpu.sample(logits, noise, settings).item() == INVALID
+    for settings in (FORCING.tensor(like.device), Sampling(1, 5, 0.5).tensor(like.device)):
+        for bad in (torch.nan, torch.inf):
+            logits[0, 5] = bad
+            assert gpu.sample(logits, noise, settings).item() == INVALID
+        assert gpu.sample(torch.full_like(logits, -torch.inf), noise, settings).item() == INVALID
+
+
+@pytest.mark.parametrize(
+    ("length", "shape", "reach", "features"),
+    [
+        (3, (20, 7, 24), 54, "snake"),
+        (700, (160, 2, 80), 1, "snake residual"),
+        (11_000, (96, 3, 48), 6, "snake"),
+        (40, (1, 7, 4), 6, ""),
+        (18, (48, 1, 200), 0, "swiglu norm"),
+        (1, (32, 1, 16), 0, "gelu residual"),
+    ],
+)
+def test_convolve(like, length, shape, reach, features):
+    def draw(*size):
+        return torch.randn(size, device=like.device)
+
+    outputs, taps, inputs = shape
+    given = (draw(length, inputs) * 2, draw(reach, inputs), draw(*shape) / (taps * inputs) ** 0.5, draw(outputs))
+    extras = {
+        "eps": 0.5 if "norm" in features else None,
+        "residual": draw(length, outputs) if "residual" in features else None,
+        "activation": features.partition(" ")[0] or None,
+        "snake": draw(2, outputs) if "snake" in features else None,
+    }
+    expected = causal_reference.convolve(*on_cpu(given), **{name: on_cpu(value) for name, value in extras.items()})
+    for found, wanted in zip(causal.convolve(*given, **extras), expected, strict=True):
+        assert relative_error(found.cpu(), wanted) < (4e-4 if INTERPRETED else 3e-3)  # TF32
+
+
+@pytest.mark.parametrize("frame", [0, 3, 500])
+def test_attend_window(like, frame):
+    angles = rope.angles(torch.arange(-8, 1), rope.frequencies(12, 100), torch.float32)
+    given = (torch.randn(11, 3 * 2 * 12), torch.randn(8, 3 * 2 * 12), torch.tensor([frame]), *angles)
+    found = causal.attend_window(*(each.to(like.device) for each in given))
+    assert relative_error(found.cpu(), causal_reference.attend_window(*given)) < 4e-4

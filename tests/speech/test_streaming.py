@@ -113,10 +113,9 @@ def test_values_that_are_not_finite_are_an_error_and_poison_no_later_request(dev
     runner = runner_for(Speech("seeded-tiny"), device)
     engine, request = runner.engine, fixed(HELLO, 4)
     before = run(runner, request, tuned)
+    # Norms, as every variant shares these with the original.
     layer = (
-        next(iter(engine.vocoder.state.past)).conv
-        if part == "codec"
-        else getattr(engine.model, part).layers[0].mlp_norm
+        engine.vocoder.codec.upsample[0][1].norm if part == "codec" else getattr(engine.model, part).layers[0].mlp_norm
     )
     saved = layer.weight.clone()
     layer.weight.fill_(torch.nan)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
 from typing import Any
@@ -43,7 +43,8 @@ class SpeechEngine(Engine):
         self.config, self.device, self.seeded = config, device, networks.weights == "seeded"
         codec, self._codec_cost = networks.shared.on(device)
         self.model = placed(networks.model, device, dtype)
-        self.loop, self.vocoder = FrameLoop(config, self.model, store), Vocoder(codec)
+        self.loop = FrameLoop(config, self.model, store)
+        self.vocoder = Vocoder(codec, networks.shared.variants(device))
         self._padding = self.loop.padding.clone()
 
     def stream(self, request: SpeechRequest, options: Options) -> Generator[Any, None, Ending]:
@@ -54,9 +55,12 @@ class SpeechEngine(Engine):
             self.vocoder.prime(self._upload(request.voice.codes), options)
         progress, count, announced = Progress(), len(request.segments), None
         frames, made = self.frames(request, options, None, progress), 0
+        decoding: list[Callable[[], AudioChunk]] = []
         for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])):
-            codes = []
+            codes: list[Tensor] = []
             for frame in islice(frames, size):
+                if codes and decoding:  # two frames on, it is ready
+                    yield decoding.pop()()
                 codes.append(frame.codes)
                 status = f"Speaking segment {progress.segment} of {count}…" if count > 1 else None
                 if status and status != announced and not request.fixed_length:
@@ -65,9 +69,14 @@ class SpeechEngine(Engine):
                     yield Step()
                 announced = status
             made += len(codes)
+            if decoding:
+                yield decoding.pop()()
             if codes:
                 cut = made == request.max_steps < request.cap
-                yield replace(self.vocoder.sound(codes, size, options), status=announced, cut=cut, seeded=self.seeded)
+                decoding.append(self.vocoder.begin(codes, size, options, status=announced, cut=cut, seeded=self.seeded))
+                first, last = made == len(codes), len(codes) < size
+                if first or last or not self.vocoder.overlaps(options):
+                    yield decoding.pop()()
             if len(codes) < size:
                 break
         return _ending(request, made, progress)
@@ -112,7 +121,7 @@ class SpeechEngine(Engine):
 
     def rows(self, prompt: Prompt, embedding: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
         """What the talker is primed with [T, H]."""
-        rows = self.model.embed_prompt(*self._upload(np.array([prompt.text_ids, prompt.codec_ids])))
+        rows = self.model.embed_prompt(torch.tensor(prompt.text_ids), self._upload(np.array(prompt.codec_ids)))
         if embedding is not None:
             rows[prompt.speaker_row] += embedding.to(rows.dtype)
         if reference is not None:
@@ -123,7 +132,7 @@ class SpeechEngine(Engine):
         frames = list(self.frames(request, options, forced.choices if forced else None))
         size = self.config.codec.codebook_size
         logits = [torch.cat((frame.first_logits[:, :size], frame.rest_logits)) for frame in frames]
-        # The first frame's talker logits come from the prefill, which no switch touches.
+        # The first frame's talker logits come from the prefill, which does not use the one-row kernels or FP8.
         return Trace(torch.stack([frame.codes for frame in frames]), torch.stack(logits)[1:])
 
     def fidelity(self, reference: Trace, candidate: Trace) -> Fidelity:
@@ -149,7 +158,7 @@ class SpeechEngine(Engine):
     def _feeding(self, queue: Sequence[int], frames: Iterator[Frame]) -> Iterator[Frame]:
         """The talker adds `loop.padding` to each frame that it is fed. Queued text takes its place, an id a frame."""
         self.loop.padding.copy_(self._padding)
-        waiting = iter([*self.model.embed_text(self._upload(np.array(queue))), self._padding] if queue else [])
+        waiting = iter([*self.model.embed_text(torch.tensor(queue)), self._padding] if queue else [])
         for frame in frames:
             if (row := next(waiting, None)) is not None:
                 self.loop.padding.copy_(row)

@@ -65,7 +65,7 @@ class FrameLoop:
 
         self.predictor_cache.reset()
         self.seen.zero_()
-        hidden, codes = self._prefill(rows, options), None
+        hidden, codes = self._prefill(rows, options, model.talker), None
         for index in range(steps):
             noise = draw_noise(shape, generator) if forced is None else forcing_noise(forced[index], shape[1])
             allowed = self.audio_or_end if may_end and index >= MIN_FRAMES else self.audio_only

@@ -5,16 +5,18 @@ from __future__ import annotations
 import filecmp
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from optim import tally
+from optim import Variants, tally
 from zerostream import seeded
 from zerostream.checkpoints import Weights, fill, placed
 from zerostream.speech.cloning import code_encoder
 from zerostream.speech.cloning.code_encoder import CodeEncoder
 from zerostream.speech.codec import UNUSED_TENSORS, Codec
 from zerostream.speech.config import CodeEncoderConfig, SpeechConfig
+from zerostream.speech.fused_codec import codec_variants
 
 _seeded_tensor = partial(seeded.tensor, dtype=torch.float32)
 
@@ -31,6 +33,7 @@ class SharedCodec:
         self._fill(self.decoder, UNUSED_TENSORS)
         self._encoder: CodeEncoder | None = None
         self._placed: dict[torch.device, tuple[Codec, tally.Cost]] = {}
+        self._variants: dict[torch.device, Variants[Any]] = {}
 
     def encoder(self, config: CodeEncoderConfig) -> CodeEncoder:
         if self._encoder is None:
@@ -46,6 +49,10 @@ class SharedCodec:
             with tally.setup("upload") as cost:
                 self._placed[device] = placed(self.decoder, device, torch.float32), cost
         return self._placed[device]
+
+    def variants(self, device: torch.device) -> Variants[Any]:
+        """The fused form has its own copy of the weights, so that is shared too."""
+        return self._variants.setdefault(device, codec_variants(self.on(device)[0]))
 
     def _fill(self, module: Codec | CodeEncoder, unused: str) -> None:
         if self._weights is None:

@@ -24,6 +24,7 @@ from zerostream.speech.request import (
     MAX_ANCHOR_FRAMES,
     MAX_INSTRUCTION_CHARACTERS,
     MAX_SIDE_TOKENS,
+    RAMP,
     SAMPLING,
     Segment,
     SpeechRequest,
@@ -206,7 +207,8 @@ class Speech(SpeechWorkload):
         if self.config.mode == CLONE:
             codes = np.zeros((1, CODEBOOKS), np.int64)
             voice = Voice(np.zeros(self.config.talker.width, np.float32), self.weights, "Ah.", codes)
-        return replace(self.request("Hello.", instruct=instruct, voice=voice, max_frames=3, seed=0), fixed_length=True)
+        request = self.request("Hello.", instruct=instruct, voice=voice, max_frames=3, seed=0)
+        return replace(request, fixed_length=True, chunk_frames=(RAMP[0], RAMP[-1]))  # their tiles cover every size
 
     def gpu_seconds(self, request: SpeechRequest, options: Options) -> float:
         """A cap is over twice what speech needs, so trained weights get half of each, and room for one runaway."""

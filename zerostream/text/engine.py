@@ -58,7 +58,7 @@ class TextEngine(Engine):
 
     def trace(self, request: TextRequest, options: Options, forced: Trace | None = None) -> Trace:
         tokens, logits = zip(*self.draws(request, options, forced.choices if forced else None), strict=True)
-        # The first logits come from the prefill, which no switch touches.
+        # The first logits come from the prefill, which does not use the one-row kernels or FP8.
         return Trace(torch.cat(tokens), torch.cat(logits)[1:])
 
     def draws(
@@ -70,7 +70,7 @@ class TextEngine(Engine):
         generator = torch.Generator(self.device).manual_seed(request.seed)
         size = self.config.vocabulary
 
-        hidden, token = self._begin(request, options), None
+        hidden, token = self._begin(model, request, options), None
         for index in range(request.max_steps):
             noise = draw_noise((size,), generator) if forced is None else forcing_noise(forced[index], size)
             if token is None:
@@ -90,11 +90,11 @@ class TextEngine(Engine):
         self.seen.index_fill_(0, token, True)
         return token, logits
 
-    def _begin(self, request: TextRequest, options: Options) -> Tensor:
+    def _begin(self, model: TextModel, request: TextRequest, options: Options) -> Tensor:
         prompt = torch.tensor(request.prompt, device=self.device)
         self.seen.zero_().index_fill_(0, prompt, True)
         self.banned[list(self.config.end_tokens)] = request.fixed_length
-        return self._prefill(self.model.table[prompt], options)
+        return self._prefill(self.model.table[prompt], options, model.decoder)
 
 
 def _one_ahead(drawn: Iterator[Readback]) -> Iterator[Readback]:
