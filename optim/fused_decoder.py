@@ -66,6 +66,9 @@ class FusedSampler(Sampler):
     def forward(self, logits: Tensor, noise: Tensor, settings: Tensor) -> Tensor:
         return kernels.for_tensor(logits).sample(logits, noise, settings)
 
+    def restrain(self, logits: Tensor, seen: Tensor, bias: Tensor, settings: Tensor) -> Tensor:
+        return kernels.for_tensor(logits).restrain(logits, seen, bias, settings)
+
 
 class FusedRowLinear(nn.Module):
     def __init__(self, linear: RowLinear) -> None:
@@ -79,6 +82,9 @@ class FusedRowLinear(nn.Module):
 class FusedLookup(Lookup):
     def forward(self, table: Tensor, token: Tensor) -> Tensor:
         return kernels.for_tensor(table).lookup(table, token)
+
+    def sum(self, first: Tensor, rest: Tensor, tokens: Tensor) -> Tensor:
+        return kernels.for_tensor(first).sum_rows(first, rest, tokens)
 
 
 def fused_part(name: str, module: nn.Module) -> nn.Module | None:

@@ -1,7 +1,8 @@
-"""Two small operations between a decoder's steps. They are modules of their own so that `fuse` can find them."""
+"""Small operations between a decoder's steps. They are modules of their own so that `fuse` can find them."""
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
 
@@ -14,3 +15,13 @@ class Lookup(nn.Module):
 
     def forward(self, table: Tensor, token: Tensor) -> Tensor:
         return table[token]
+
+    def sum(self, first: Tensor, rest: Tensor, tokens: Tensor) -> Tensor:
+        return sum_rows(first, rest, tokens)
+
+
+def sum_rows(first: Tensor, rest: Tensor, tokens: Tensor) -> Tensor:
+    """For `tokens` [N], or each row of [F, N], the sum of a row from each table: `first`, then `rest` end to end."""
+    tokens = torch.atleast_2d(tokens)
+    starts = torch.arange(0, len(rest), len(rest) // (tokens.shape[1] - 1), device=tokens.device)
+    return torch.cat((first[tokens[:, :1]], rest[tokens[:, 1:] + starts]), dim=1).sum(dim=1)

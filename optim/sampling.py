@@ -63,6 +63,11 @@ def penalise(logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
     return torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
 
 
+def restrain(logits: Tensor, seen: Tensor, bias: Tensor, settings: Tensor) -> Tensor:
+    """`penalise`, then add the float32 `bias` [V], in which -inf bans a token."""
+    return penalise(logits, seen, settings) + bias
+
+
 class Sampler(nn.Module):
     """Temperature, top-k, then top-p; ties at a cut are kept. A module, so that `fuse` can replace it."""
 
@@ -73,6 +78,9 @@ class Sampler(nn.Module):
     def forward(self, logits: Tensor, noise: Tensor, settings: Tensor) -> Tensor:
         """`logits` [1, V] and exponential `noise` [V] give a token [1]."""
         return sample(logits, noise, settings)
+
+    def restrain(self, logits: Tensor, seen: Tensor, bias: Tensor, settings: Tensor) -> Tensor:
+        return restrain(logits, seen, bias, settings)
 
 
 def sample(logits: Tensor, noise: Tensor, settings: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optim.kernels.launch import launch, power_of_two, prefetch, wait_for_producer
+from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 TILE, MAX_SPLITS, WARPS = 32, 32, 2
-MERGED_CHANNELS = 16
+MERGED_CHANNELS = 8
 
 
 @triton.jit
@@ -34,11 +34,6 @@ def load_turn(Norm, Cos, Sin, position, channels, D: tl.constexpr, NORMED: tl.co
         own, paired = load_halves(Norm, channels, D)
         cos, sin = cos * own, sin * paired
     return cos, sin
-
-
-@triton.jit
-def load_position(Position, CAPACITY: tl.constexpr):
-    return tl.minimum(tl.load(Position, cache_modifier=".cg").to(tl.int32), CAPACITY - 1)
 
 
 @triton.jit
@@ -66,9 +61,9 @@ def add_three(a, b, c, other_a, other_b, other_c):
 # fmt: off
 @triton.jit
 def chained_attend(
-    QKV, QNorm, KNorm, Keys, Values, Position, Cos, Sin, Y, Ahead,
+    QKV, QNorm, KNorm, Keys, Values, Position, Cos, Sin, Y,
     SPLITS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, CAPACITY: tl.constexpr,
-    EPS: tl.constexpr, NORMED: tl.constexpr, AHEAD: tl.constexpr,
+    EPS: tl.constexpr, NORMED: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ):
     head, split = tl.program_id(0), tl.program_id(1)
@@ -78,8 +73,8 @@ def chained_attend(
 
     # The kernel ahead is the QKV projection, so the position and the older cache entries are already final.
     # They are read past the L1 cache, which only the wait is sure to refresh.
-    position = load_position(Position, CAPACITY)
-    if split * BLOCK_T + prefetch(Ahead, split * HEADS + head, SPLITS * HEADS, AHEAD, CHAINED) < tl.maximum(position, 1):
+    position = tl.minimum(tl.load(Position, cache_modifier=".cg").to(tl.int32), CAPACITY - 1)
+    if SPLITS == 1 or split * BLOCK_T < tl.maximum(position, 1):
         q_cos, q_sin = load_turn(QNorm, Cos, Sin, position, channels, D, NORMED)
         k_cos, k_sin = load_turn(KNorm, Cos, Sin, position, channels, D, NORMED)
         keys, values = load_tile(GroupKeys, GroupValues, slots, channels, position, D)
@@ -118,12 +113,12 @@ def chained_attend(
 @triton.jit
 def chained_merge(
     Y, Parts, Position,
-    SPLITS: tl.constexpr, D: tl.constexpr, CAPACITY: tl.constexpr,
+    SPLITS: tl.constexpr, D: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, CHAINED: tl.constexpr,
 ):
     head, channels = tl.program_id(0), tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     splits = tl.arange(0, SPLITS)[:, None]
-    ran = splits * BLOCK_T < tl.maximum(load_position(Position, CAPACITY), 1)
+    ran = splits * BLOCK_T < tl.maximum(tl.load(Position, cache_modifier=".cg"), 1)
     ready = wait_for_producer(CHAINED)
     Part = Parts + ready + (head * SPLITS + splits) * 2 * BLOCK_D + channels[None, :]
     mixed, log_total = tl.load(Part, ran, 0.0), tl.load(Part + BLOCK_D, ran, float("-inf"))
@@ -170,25 +165,24 @@ def attend(
     sin: Tensor,
     norms: tuple[Tensor, Tensor] | None = None,
     eps: float = 0.0,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     kv_heads, capacity, head_dim = keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     block_t, block_d = min(TILE, power_of_two(capacity)), power_of_two(head_dim)
     splits = min(MAX_SPLITS, power_of_two(capacity) // block_t)
-    shape = {"SPLITS": splits, "D": head_dim, "CAPACITY": capacity, "BLOCK_T": block_t, "BLOCK_D": block_d}
+    shape = {"SPLITS": splits, "D": head_dim, "BLOCK_T": block_t, "BLOCK_D": block_d}
     y = qkv.new_empty(1, heads * head_dim)
     # A part is its result, and the log of its softmax's total: once for each channel, so that the two load alike.
     parts = y if splits == 1 else qkv.new_empty(heads, splits, 2, block_d, dtype=torch.float32)
     launch(
         chained_attend,
         (heads, splits),
-        *(qkv, *(norms or (cos, cos)), keys, values, position, cos, sin, parts, qkv if ahead is None else ahead),
+        *(qkv, *(norms or (cos, cos)), keys, values, position, cos, sin, parts),
         HEADS=heads,
         KV_HEADS=kv_heads,
+        CAPACITY=capacity,
         EPS=eps,
         NORMED=norms is not None,
-        AHEAD=0 if ahead is None else ahead.nbytes,
         num_warps=WARPS,
         **shape,
     )

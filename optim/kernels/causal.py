@@ -70,12 +70,13 @@ def chained_convolve(
     if GATED:
         gate, up = tl.split(tl.reshape(y, (BLOCK_T, BLOCK_N // 2, 2)))
         halves = tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        gated = nearest_tf32(gate * tl.sigmoid(gate) * up)
-        tl.store(Active + times[:, None] * (outputs // 2) + halves, gated, (times[:, None] < length) & (halves < outputs // 2))
+        wanted = (times[:, None] < length) & (halves < outputs // 2)
+        tl.store(Active + times[:, None] * (outputs // 2) + halves, nearest_tf32(gate * tl.sigmoid(gate) * up), wanted)
     elif activation == 1:
         tl.store(Active + at, nearest_tf32(y * (0.5 + 0.5 * tl.erf(y * 0.7071067812))), inside)
     elif activation == 2:
-        frequency, gain = tl.load(Snake + columns, columns < outputs), tl.load(Snake + outputs + columns, columns < outputs)
+        frequency = tl.load(Snake + columns, columns < outputs)
+        gain = tl.load(Snake + outputs + columns, columns < outputs)
         tl.store(Active + at, nearest_tf32(y + squared_sine(y * frequency[None, :]) * gain[None, :]), inside)
 
 
@@ -115,8 +116,8 @@ def tile(length: int, outputs: int) -> dict[str, int]:
 
 
 def convolve(
-    x: Tensor, past: Tensor, weight: Tensor, bias: Tensor, *,
-    eps: float | None = None, residual: Tensor | None = None, activation: str | None = None, snake: Tensor | None = None,
+    x: Tensor, past: Tensor, weight: Tensor, bias: Tensor, *, eps: float | None = None,
+    residual: Tensor | None = None, activation: str | None = None, snake: Tensor | None = None,
 ) -> Convolved:
     length, (outputs, taps, inputs), gated = len(x), weight.shape, activation == "swiglu"
     plain = x.new_empty(length, outputs)

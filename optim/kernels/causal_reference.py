@@ -34,7 +34,7 @@ def convolve(
     """A causal convolution with `weight` [outputs, taps, channels], whose taps are spread evenly over `past`.
 
     With `eps`, each row of `x` is first divided by its RMS, which takes a single tap. The activations are `gelu`;
-    `swiglu`, in which each even output gates the next; and `snake`, whose frequencies and gains are `snake` [2, outputs].
+    `swiglu`, in which each even output gates the next; and `snake`, with frequencies and gains `snake` [2, outputs].
     """
     if eps is not None:
         x = F.rms_norm(x, x.shape[1:], eps=eps)

@@ -33,25 +33,6 @@ def wait_for_producer(CHAINED: tl.constexpr):
         return 0
 
 
-# Asks for this program's share of BYTES at `Start` to be brought into the L2 cache, and returns 0 as above.
-@triton.jit
-def prefetch(Start, program, programs, BYTES: tl.constexpr, CHAINED: tl.constexpr):
-    if CHAINED and BYTES > 0:
-        share = BYTES // programs // 16 * 16
-        zero = tl.inline_asm_elementwise(
-            "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
-            " @first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r",
-            [Start.to(tl.int64) + program * share, share],
-            tl.int32,
-            True,
-            1,
-        )
-        return zero * 16
-    else:
-        return 0
-
-
 def launch(kernel: Any, grid: tuple[int, ...], *tensors: Any, **constants: Any) -> None:
     """Run `kernel`, or trace it during export. The first launch of each specialisation is set-up."""
     constants["CHAINED"] = hardware.dependent_launch_obstacle(tensors[0].device) is None

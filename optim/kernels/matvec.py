@@ -1,6 +1,6 @@
 """A linear layer for one row, with the operations on either side of it folded in.
 
-Values are rounded to the activation type wherever the plain layer rounds them.
+All of it is in float32, and only the result is rounded to the activation type.
 """
 
 from __future__ import annotations
@@ -11,61 +11,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optim.kernels.launch import launch, power_of_two, prefetch, wait_for_producer
+from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 
 @triton.jit
-def normalise(x, weight, WIDTH: tl.constexpr, EPS: tl.constexpr):
-    wide = x.to(tl.float32)
-    unit = (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS)).to(x.dtype)
-    return (unit.to(tl.float32) * weight.to(tl.float32)).to(x.dtype)
-
-
-@triton.jit
-def load_rows(Weight, Scale, Bias, rows, columns, K: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr):
-    weight = tl.load(Weight + rows[:, :, None, None] * K + columns, mask=columns < K, other=0.0)
+def load_rows(
+    Weight, Scale, Bias, rows, columns, K: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr, EVICT: tl.constexpr
+):
+    weight = tl.load(Weight + rows[:, None] * K + columns[None, :], columns[None, :] < K, 0.0, eviction_policy=EVICT)
     scale = tl.load(Scale + rows) if SCALED else 1.0
     bias = tl.load(Bias + rows).to(tl.float32) if BIASED else 0.0
     return weight, scale, bias
 
 
-@triton.jit
-def sum_columns(x):
-    return tl.sum(tl.sum(x, 2), 2)
-
-
 # fmt: off
 @triton.jit
 def chained_matvec(
-    X, Norm, Weight, Scale, Bias, Residual, Y, Ahead,
-    N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, AHEAD: tl.constexpr,
+    X, Norm, Weight, Scale, Bias, Residual, Y,
+    N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr,
     NORMED: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, ADDED: tl.constexpr,
-    ROWS: tl.constexpr, SLICES: tl.constexpr, TEAMS: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    # A tile is [TEAMS, ROWS, SLICES, SPAN]. Each team of warps has rows of its own, and its own copy of `x` in the
-    # same layout as the weights, eight values a thread. So next to nothing passes through shared memory.
-    team = tl.arange(0, TEAMS)[:, None]
-    rows = (tl.program_id(0) * TEAMS + team) * ROWS + tl.arange(0, ROWS)[None, :]
-    columns = tl.arange(0, SLICES)[None, None, :, None] * SPAN + 0 * team[:, :, None, None]
-    columns += tl.max_contiguous(tl.arange(0, SPAN), 8)[None, None, None, :]
-    weight, scale, bias = load_rows(Weight, Scale, Bias, rows, columns, K, SCALED, BIASED)
+    rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Eight weights a thread, as for `x`, so that the two meet without passing through shared memory.
+    columns = tl.max_contiguous(tl.arange(0, BLOCK_K), 8)
+    weight, scale, bias = load_rows(Weight, Scale, Bias, rows, columns, K, SCALED, BIASED, EVICT)
     if GATED:
-        up_weight, up_scale, up_bias = load_rows(Weight, Scale, Bias, rows + N, columns, K, SCALED, BIASED)
+        up_weight, up_scale, up_bias = load_rows(Weight, Scale, Bias, rows + N, columns, K, SCALED, BIASED, EVICT)
     if NORMED:
         norm = tl.load(Norm + columns, mask=columns < K, other=0.0)
 
-    ready = prefetch(Ahead, tl.program_id(0), N // (ROWS * TEAMS), AHEAD, CHAINED) + wait_for_producer(CHAINED)
+    ready = wait_for_producer(CHAINED)
     outputs = ready + tl.program_id(1) * N + rows
     x = tl.load(X + ready + tl.program_id(1) * K + columns, mask=columns < K, other=0.0).to(tl.float32)
     if ADDED:
         residual = tl.load(Residual + outputs)
     inverse = 1.0
     if NORMED:  # it divides the results, so the products need not wait for it
-        inverse = tl.rsqrt(sum_columns(x * x) / K + EPS)
+        inverse = tl.rsqrt(tl.sum(x * x) / K + EPS)
         x *= norm.to(tl.float32)
-    y = sum_columns(weight.to(tl.float32) * x) * (scale * inverse) + bias
+    y = tl.sum(weight.to(tl.float32) * x[None, :], 1) * (scale * inverse) + bias
     if GATED:
-        y *= tl.sigmoid(y) * (sum_columns(up_weight.to(tl.float32) * x) * (up_scale * inverse) + up_bias)
+        y *= tl.sigmoid(y) * (tl.sum(up_weight.to(tl.float32) * x[None, :], 1) * (up_scale * inverse) + up_bias)
     if ADDED:
         y += residual.to(tl.float32)
     tl.store(Y + outputs, y.to(Y.dtype.element_ty))
@@ -77,17 +64,26 @@ def chained_final_norm(
     X, Norm, Position, Y, K: tl.constexpr, EPS: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr
 ):
     columns = tl.arange(0, BLOCK_K)
-    norm = tl.load(Norm + columns, mask=columns < K, other=0.0)
+    norm = tl.load(Norm + columns, mask=columns < K, other=0.0).to(tl.float32)
+    position = tl.load(Position, cache_modifier=".cg")  # nothing but this kernel writes it during a step
     ready = wait_for_producer(CHAINED)
-    x = tl.load(X + ready + columns, mask=columns < K, other=0.0)
-    tl.store(Y + ready + columns, normalise(x, norm, K, EPS), mask=columns < K)
-    tl.store(Position + ready, tl.load(Position + ready) + 1)
+    x = tl.load(X + ready + columns, mask=columns < K, other=0.0).to(tl.float32)
+    y = x * tl.rsqrt(tl.sum(x * x) / K + EPS) * norm
+    tl.store(Y + ready + columns, y.to(Y.dtype.element_ty), mask=columns < K)
+    tl.store(Position + ready, position + 1)
 
 
-def tile(outputs: int, inputs: int, matrices: int) -> tuple[int, int, int]:
-    """Rows for each team, teams for each program, and warps for each team."""
-    warps = min(8, max(1, power_of_two(inputs) // 1024))
-    return (4 if warps != 2 else 2) // matrices, 1, warps
+EVICT = ""
+
+
+def tile(block_k: int, matrices: int, weight_bytes: int) -> tuple[int, int]:
+    """Rows and warps for each program. A fixed rule, as autotuning would be paid by every cold worker.
+
+    One warp needs no barrier, so it takes up to 1,024 columns alone. A thread holds at most 256 bytes of weights.
+    """
+    warps = min(8, max(1, block_k // 1024) * (matrices if block_k > 1024 else 1))
+    rows = 2 if matrices * block_k == 2048 else 4
+    return max(1, min(rows, 256 * 32 * warps // (matrices * block_k * weight_bytes))), warps
 
 
 def matvec(
@@ -100,32 +96,29 @@ def matvec(
     eps: float = 0.0,
     gated: bool = False,
     residual: Tensor | None = None,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     matrices = 2 if gated else 1
     outputs, inputs = weight.shape[0] // matrices, weight.shape[1]
-    rows, teams, warps = tile(outputs, inputs, matrices)
-    rows, span = math.gcd(rows, outputs), min(256 * warps, power_of_two(inputs))
-    teams = math.gcd(teams, outputs // rows)
+    block_k = power_of_two(inputs)
+    rows, warps = tile(block_k, matrices, weight.element_size())
+    rows = math.gcd(rows, outputs)
     y = x.new_empty(x.shape[0], outputs)
     launch(
         chained_matvec,
-        (outputs // (rows * teams), x.shape[0]),
-        *(x if tensor is None else tensor for tensor in (x, norm, weight, scale, bias, residual, y, ahead)),
+        (outputs // rows, x.shape[0]),
+        *(x if tensor is None else tensor for tensor in (x, norm, weight, scale, bias, residual, y)),
         N=outputs,
         K=inputs,
         EPS=eps,
-        AHEAD=0 if ahead is None else ahead.nbytes,
         NORMED=norm is not None,
         SCALED=scale is not None,
         BIASED=bias is not None,
         GATED=gated,
         ADDED=residual is not None,
-        ROWS=rows,
-        SLICES=power_of_two(inputs) // span,
-        TEAMS=teams,
-        SPAN=span,
-        num_warps=teams * warps,
+        BLOCK_N=rows,
+        BLOCK_K=block_k,
+        EVICT=EVICT,
+        num_warps=warps,
     )
     return y
 

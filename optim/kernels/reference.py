@@ -9,9 +9,10 @@ from torch import Tensor
 from optim import rope
 from optim.decoder import attend_cached, rms_norm
 from optim.kernels.add_norm_reference import add_norm
-from optim.sampling import sample
+from optim.rows import sum_rows
+from optim.sampling import restrain, sample
 
-__all__ = ["add_norm", "attend", "final_norm", "lookup", "matvec", "sample", "turn_rows"]
+__all__ = ["add_norm", "attend", "final_norm", "lookup", "matvec", "restrain", "sample", "sum_rows", "turn_rows"]
 
 
 def matvec(
@@ -24,7 +25,6 @@ def matvec(
     eps: float = 0.0,
     gated: bool = False,
     residual: Tensor | None = None,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     """RMSNorm, a linear, SwiGLU and a residual add, of which only the linear is compulsory.
 
@@ -63,7 +63,6 @@ def attend(
     sin: Tensor,
     norms: tuple[Tensor, Tensor] | None = None,
     eps: float = 0.0,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     """Q/K norm, RoPE, the cache write and attention, for one row `qkv` [1, (heads + 2 kv_heads) * D].
 

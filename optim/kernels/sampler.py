@@ -1,4 +1,4 @@
-"""`optim.sampling.sample` without its sort, and the row lookup that follows a draw.
+"""`optim.sampling.sample` without its sort, and the penalty that comes before a draw.
 
 The winner of `weight / noise` is taken among all tokens. If it turns out to lie below a cut, then so does every token
 that is no likelier, so those are dropped and the next winner is taken. That is the very token that cutting first
@@ -35,16 +35,17 @@ def load_scores(Logits, tokens, inside):
 
 @triton.jit
 def weigh(scores, best, temperature):
-    weights = tl.exp((scores - best) / tl.maximum(temperature, 1e-30))
-    weights = tl.where(weights >= 0, weights, 0.0)  # not NaN, which would never lose a round
-    return weights, weights.to(tl.int32, bitcast=True)
+    # A NaN would never lose a round. It is found by its bits, as the assembler may take `exp` to be never NaN.
+    ranks = tl.exp((scores - best) / tl.maximum(temperature, 1e-30)).to(tl.int32, bitcast=True)
+    ranks = tl.where(ranks >> 30 == 0, ranks, 0)
+    return ranks.to(tl.float32, bitcast=True), ranks
 
 
 @triton.jit
 def bid(weights, ranks, noise, temperature):
     # Bids sort by `weight / noise`, and their low half is the rank.
     drawn = tl.where(temperature > 0, weights / noise, weights)
-    return (drawn.to(tl.int32, bitcast=True).to(tl.int64) << 32) | ranks.to(tl.int64)
+    return ((drawn.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.int64) << 32) | ranks.to(tl.int64)
 
 
 @triton.jit
@@ -76,7 +77,8 @@ def chained_sample(Logits, Noise, Settings, Token, V: tl.constexpr, BLOCK: tl.co
     if top_p < 1:
         lowest = top_k_cutoff(ranks, top_k)
         allowed = top_p * tl.sum(tl.where(ranks >= lowest, weights, 0.0))
-    winner, cut = tl.zeros((), tl.int64), tl.full((), True, tl.int1)
+    finite = tl.abs(best) < float("inf")
+    winner, cut = tl.zeros((), tl.int64), finite
     while cut:
         winner = tl.max(tl.where(ranks >= lowest, bids, -1))
         lowest = (winner & 0xFFFFFFFF).to(tl.int32) + 1
@@ -85,7 +87,7 @@ def chained_sample(Logits, Noise, Settings, Token, V: tl.constexpr, BLOCK: tl.co
         if top_p < 1:
             cut |= (likelier > 0) & (tl.sum(tl.where(ranks >= lowest, weights, 0.0)) >= allowed)
     token = tl.min(tl.where(bids == winner, tokens, V))
-    tl.store(Token + ready, tl.where(tl.abs(best) < float("inf"), token, -1).to(tl.int64))
+    tl.store(Token + ready, tl.where(finite, token, -1).to(tl.int64))
 
 
 @triton.jit
@@ -145,7 +147,7 @@ def chained_sample_groups(
         lowest = cutoff
         reached, mass = reaching(Logits, Kept, kept, best, temperature, lowest, V, GROUP, TILE)
         allowed = top_p * mass
-    token, cut = tl.full((), -1, tl.int32), kept > 0  # logits that are not finite leave no group
+    token, cut = tl.full((), -1, tl.int32), tl.abs(best) < float("inf")
     while cut:
         winner = tl.full((), -1, tl.int64)
         for start in range(0, kept, TILE):
@@ -163,17 +165,18 @@ def chained_sample_groups(
 
 
 @triton.jit
-def chained_lookup(Table, Token, Y, V: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def chained_restrain(Logits, Seen, Bias, Settings, Y, V: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     ready = wait_for_producer(CHAINED)
-    columns = tl.arange(0, BLOCK)
-    row = (tl.load(Token + ready) + V) % V
-    tl.store(Y + ready + columns, tl.load(Table + row * H + columns, mask=columns < H), mask=columns < H)
+    tokens = ready + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    scores, penalty = tl.load(Logits + tokens, tokens < V).to(tl.float32), tl.load(Settings + ready + 3)
+    penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
+    scores = tl.where(tl.load(Seen + tokens, tokens < V), penalised, scores)
+    tl.store(Y + tokens, scores + tl.load(Bias + tokens, tokens < V), tokens < V)
 
 
-def lookup(table: Tensor, token: Tensor) -> Tensor:
-    rows, width = table.shape
-    y = table.new_empty(1, width)
-    launch(chained_lookup, (1,), table, token, y, V=rows, H=width, BLOCK=power_of_two(width))
+def restrain(logits: Tensor, seen: Tensor, bias: Tensor, settings: Tensor) -> Tensor:
+    y, vocabulary = torch.empty_like(logits, dtype=torch.float32), logits.shape[1]
+    launch(chained_restrain, (-(-vocabulary // 1024),), logits, seen, bias, settings, y, V=vocabulary, BLOCK=1024)
     return y
 
 

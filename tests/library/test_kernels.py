@@ -111,6 +111,24 @@ def test_lookup(like):
         assert torch.equal(gpu.lookup(table, token.clone()), table[token])
 
 
+def test_sum_rows(like):
+    first, rest = torch.randn(9, 72).to(like), torch.randn(4 * 5, 72).to(like)
+    for tokens in torch.tensor([[8, 0, 4, 2, 4], [INVALID] * 5], device=like.device):
+        expected = first[tokens[0]].float() + sum(
+            rest[5 * index + code].float() for index, code in enumerate(tokens[1:])
+        )
+        for run in (gpu, reference):
+            assert relative_error(run.sum_rows(first, rest, tokens)[0], expected) < TOLERANCE[like.dtype]
+
+
+def test_restrain(like):
+    bias = torch.where(torch.rand(1500) < 0.1, -torch.inf, torch.randn(1500))
+    given = (torch.randn(1, 1500).to(like.dtype), torch.rand(1500) < 0.5, bias, Sampling(1, 0, 1, 1.3).tensor("cpu"))
+    torch.testing.assert_close(
+        gpu.restrain(*(each.to(like.device) for each in given)).cpu(), reference.restrain(*given)
+    )
+
+
 def test_final_norm(like):
     given = (torch.randn(1, 72).to(like), torch.randn(72).to(like), 0.5, torch.tensor([6], device=like.device))
     expected = reference.final_norm(*on_cpu(given))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optim import Graphed, Options, Sampling, Store, Variants
-from optim.sampling import FORCING, draw_noise, forcing_noise, penalise
+from optim.sampling import FORCING, draw_noise, forcing_noise
 from zerostream.prefill import Prefill
 from zerostream.readback import Readback
 from zerostream.speech.config import CODEBOOKS, SpeechConfig
@@ -85,13 +85,14 @@ class FrameLoop:
         self, model: SpeechModel, codes: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Feed the talker a frame; returns its hidden state, and the next frame's first code and logits."""
-        hidden = model.talker.step(model.embed_frames(codes[None]) + self.padding, self.talker_cache)
+        row = model.lookup.sum(model.first_table, model.rest_tables, codes) + self.padding
+        hidden = model.talker.step(row, self.talker_cache)
         return hidden, *self._draw_first(model, hidden, noise, settings, allowed)
 
     def _draw_first(
         self, model: SpeechModel, hidden: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
     ) -> tuple[Tensor, Tensor]:
-        logits = model.first_head(hidden)
-        first = model.first_sampler(penalise(logits, self.seen, settings) + allowed, noise, settings)
+        logits, sampler = model.first_head(hidden), model.first_sampler
+        first = sampler(sampler.restrain(logits, self.seen, allowed, settings), noise, settings)
         self.seen.index_fill_(0, first, True)
         return first, logits

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Decoder, KVCache, Sampler
-from optim.rows import Lookup, RowLinear
+from optim.rows import Lookup, RowLinear, sum_rows
 from zerostream.checkpoints import Layout, nested, renamed
 from zerostream.speech.config import CODEBOOKS, SpeechConfig
 from zerostream.speech.prompt import SILENT
@@ -58,8 +58,7 @@ class SpeechModel(nn.Module):
 
     def embed_frames(self, codes: Tensor) -> Tensor:
         """`codes` [F, 16] to the talker's input [F, H]."""
-        starts = torch.arange(0, len(self.rest_tables), self.codebook_size, device=codes.device)
-        return torch.cat((self.first_table[codes[:, :1]], self.rest_tables[codes[:, 1:] + starts]), dim=1).sum(dim=1)
+        return sum_rows(self.first_table, self.rest_tables, codes)
 
     def predict(
         self, hidden: Tensor, first: Tensor, noise: Tensor, settings: Tensor, cache: KVCache
@@ -69,7 +68,8 @@ class SpeechModel(nn.Module):
         codes, logits = [first], []
         for index, head in enumerate(self.rest_heads):
             if index == 0:
-                state = self.predictor.prefill(self.to_predictor(torch.cat((hidden, self.first_table[first]))), cache)
+                rows = torch.cat((hidden, self.lookup(self.first_table, first)))
+                state = self.predictor.prefill(self.to_predictor(rows), cache)
             else:
                 state = self.predictor.step(self.to_predictor(self.lookup(tables[index - 1], codes[-1])), cache)
             logits.append(head(state))

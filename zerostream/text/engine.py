@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optim import Graphed, Options, Sampling, Store, Variants
-from optim.sampling import FORCING, draw_noise, forcing_noise, penalise
+from optim.sampling import FORCING, draw_noise, forcing_noise
 from zerostream.prefill import Prefill
 from zerostream.readback import Readback
 from zerostream.text.chat import Chat
@@ -36,7 +36,7 @@ class TextEngine(Engine):
         self.cache = model.decoder.new_cache(config.capacity)
         self._prefill = Prefill(model.decoder, self.cache)
         self.seen = torch.zeros(config.vocabulary, dtype=torch.bool, device=self.device)
-        self.banned = torch.zeros_like(self.seen)
+        self.bias = torch.zeros(config.vocabulary, device=self.device)
         self._step = cache(lambda on: Graphed(self.step, "steady_graph", enabled=on))
 
     def stream(self, request: TextRequest, options: Options) -> Generator[Step | Chunk, None, Ending]:
@@ -80,20 +80,18 @@ class TextEngine(Engine):
             yield token, logits
 
     def step(self, model: TextModel, token: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-        return self._draw(model, model.decoder.step(model.table[token], self.cache), noise, settings)
+        return self._draw(model, model.decoder.step(model.lookup(model.table, token), self.cache), noise, settings)
 
     def _draw(self, model: TextModel, hidden: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         logits = model.logits(hidden)
-        token = model.sampler(
-            penalise(logits, self.seen, settings).masked_fill_(self.banned, -torch.inf), noise, settings
-        )
+        token = model.sampler(model.sampler.restrain(logits, self.seen, self.bias, settings), noise, settings)
         self.seen.index_fill_(0, token, True)
         return token, logits
 
     def _begin(self, model: TextModel, request: TextRequest, options: Options) -> Tensor:
         prompt = torch.tensor(request.prompt, device=self.device)
         self.seen.zero_().index_fill_(0, prompt, True)
-        self.banned[list(self.config.end_tokens)] = request.fixed_length
+        self.bias[list(self.config.end_tokens)] = -torch.inf if request.fixed_length else 0.0
         return self._prefill(self.model.table[prompt], options, model.decoder)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Decoder, DecoderConfig, Sampler, Sampling
+from optim.rows import Lookup
 from zerostream.checkpoints import Layout, nested
 
 MAX_CAPACITY = 4096
@@ -40,7 +41,7 @@ class TextModel(nn.Module):
         self.table = nn.Parameter(torch.empty(shape))
         self.decoder = Decoder(config.decoder)
         self.head = None if config.tied else nn.Parameter(torch.empty(shape))
-        self.sampler = Sampler(config.vocabulary)
+        self.lookup, self.sampler = Lookup(), Sampler(config.vocabulary)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.table if self.head is None else self.head)
