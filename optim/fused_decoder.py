@@ -83,6 +83,9 @@ class FusedLookup(Lookup):
     def forward(self, table: Tensor, token: Tensor) -> Tensor:
         return kernels.for_tensor(table).lookup(table, token)
 
+    def score(self, table: Tensor, x: Tensor) -> Tensor:
+        return kernels.for_tensor(table).matvec(x.contiguous(), table)
+
     def sum(self, first: Tensor, rest: Tensor, tokens: Tensor) -> Tensor:
         return kernels.for_tensor(first).sum_rows(first, rest, tokens)
 

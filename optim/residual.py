@@ -6,16 +6,13 @@ A stock layer's own `forward` still runs. It is handed a `Residual` in place of 
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping
-from functools import cache
-from importlib import import_module
+from collections.abc import MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from optim import tally
-from optim.kernels import add_norm_reference
+from optim import kernels, tally
 
 
 class Residual:
@@ -57,7 +54,7 @@ class AddNorm(nn.Module):
         pair = hidden if isinstance(hidden, Residual) else Residual(None, hidden)
         if pair.delta is not None:
             tally.count("fusion")
-        run = _kernel() if pair.residual.is_cuda else add_norm_reference.add_norm
+        run = kernels.for_tensor(pair.residual).add_norm
         # The layer holds this same pair as its `residual`, and so gets the sum.
         normed, pair.residual = run(pair.delta, pair.residual, self.weight, self.eps, centred=self.centred)
         pair.delta = None
@@ -85,8 +82,3 @@ def _settled(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_settled, value))
     return value.total() if isinstance(value, Residual) else value
-
-
-@cache
-def _kernel() -> Callable[..., tuple[Tensor, Tensor]]:
-    return import_module("optim.kernels.add_norm").add_norm

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -11,10 +12,14 @@ class RowLinear(nn.Linear):
 
 
 class Lookup(nn.Module):
-    """One row of a table. Unlike `nn.Embedding`, it tolerates the sampler's INVALID token."""
+    """Reads tables. Unlike `nn.Embedding`, it tolerates the sampler's INVALID token."""
 
     def forward(self, table: Tensor, token: Tensor) -> Tensor:
         return table[token]
+
+    def score(self, table: Tensor, x: Tensor) -> Tensor:
+        """`x` [1, H] against every row: a head."""
+        return F.linear(x, table)
 
     def sum(self, first: Tensor, rest: Tensor, tokens: Tensor) -> Tensor:
         return sum_rows(first, rest, tokens)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from pathlib import Path
 
 from optim import Store, tally
 from optim.store import MANIFEST, PACKAGE, REPOSITORY, cache_folder
 from zerostream.errors import RequestError
+from zerostream.kind import say
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -64,5 +64,5 @@ def _download(repo_id: str, revision: str) -> list[str]:
     try:
         return [snapshot_download(repo_id, revision=revision, allow_patterns=[f"*/{PACKAGE}", f"*/{MANIFEST}"])]
     except Exception as error:  # as above
-        print(f"Going on without the packages of {repo_id}: {tally.summary(error)}", file=sys.stderr)
+        say(f"Going on without the packages of {repo_id}: {tally.summary(error)}")
         return []

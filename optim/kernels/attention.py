@@ -1,4 +1,4 @@
-"""Everything between a layer's QKV and output projections, for one row.
+"""Everything between a layer's QKV and output projections for one row, and the part before attention for a prompt.
 
 Each query head's keys are dealt out to SPLITS programs, a tile at a time, and a second kernel merges their results.
 """

@@ -33,6 +33,19 @@ def wait_for_producer(CHAINED: tl.constexpr):
         return 0
 
 
+# Lets the next kernel start at once, and returns 0 as above. It is for a kernel too short to cover the next one's
+# loads, and only where that one reads nothing but weights before its own wait.
+@triton.jit
+def release_consumer(CHAINED: tl.constexpr):
+    if CHAINED:
+        zero = tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, True, 1
+        )
+        return zero * 16
+    else:
+        return 0
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *tensors: Any, **constants: Any) -> None:
     """Run `kernel`, or trace it during export. The first launch of each specialisation is set-up."""
     constants["CHAINED"] = hardware.dependent_launch_obstacle(tensors[0].device) is None

@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optim.kernels.launch import launch, power_of_two, wait_for_producer
+from optim.kernels.launch import launch, power_of_two, release_consumer, wait_for_producer
 
 SUMMED_COLUMNS = 64
 
 
 @triton.jit
 def chained_lookup(Table, Token, Y, V: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    ready = wait_for_producer(CHAINED)
+    ready = release_consumer(CHAINED) + wait_for_producer(CHAINED)
     columns = tl.arange(0, BLOCK)
     row = tl.load(Token + ready)
     row += tl.where(row < 0, V, 0)

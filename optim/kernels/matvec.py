@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optim.kernels.launch import launch, power_of_two, wait_for_producer
+from optim.kernels.launch import launch, power_of_two, release_consumer, wait_for_producer
 
 
 @triton.jit
-def load_rows(
-    Weight, Scale, Bias, rows, columns, K: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr, EVICT: tl.constexpr
-):
-    weight = tl.load(Weight + rows[:, None] * K + columns[None, :], columns[None, :] < K, 0.0, eviction_policy=EVICT)
+def load_rows(Weight, Scale, Bias, rows, columns, K: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr):
+    # Weights are read once, and would otherwise push the KV cache and all the small tensors out of the L2 cache.
+    at = rows[:, None] * K + columns[None, :]
+    weight = tl.load(Weight + at, mask=columns[None, :] < K, other=0.0, eviction_policy="evict_first")
     scale = tl.load(Scale + rows) if SCALED else 1.0
     bias = tl.load(Bias + rows).to(tl.float32) if BIASED else 0.0
     return weight, scale, bias
@@ -30,14 +30,16 @@ def chained_matvec(
     X, Norm, Weight, Scale, Bias, Residual, Y,
     N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr,
     NORMED: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, ADDED: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    if (N + N * GATED) * K >= 2**31:
+        rows = rows.to(tl.int64)
     # Eight weights a thread, as for `x`, so that the two meet without passing through shared memory.
     columns = tl.max_contiguous(tl.arange(0, BLOCK_K), 8)
-    weight, scale, bias = load_rows(Weight, Scale, Bias, rows, columns, K, SCALED, BIASED, EVICT)
+    weight, scale, bias = load_rows(Weight, Scale, Bias, rows, columns, K, SCALED, BIASED)
     if GATED:
-        up_weight, up_scale, up_bias = load_rows(Weight, Scale, Bias, rows + N, columns, K, SCALED, BIASED, EVICT)
+        up_weight, up_scale, up_bias = load_rows(Weight, Scale, Bias, rows + N, columns, K, SCALED, BIASED)
     if NORMED:
         norm = tl.load(Norm + columns, mask=columns < K, other=0.0)
 
@@ -63,7 +65,7 @@ def chained_matvec(
 def chained_final_norm(
     X, Norm, Position, Y, K: tl.constexpr, EPS: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr
 ):
-    columns = tl.arange(0, BLOCK_K)
+    columns = release_consumer(CHAINED) + tl.arange(0, BLOCK_K)
     norm = tl.load(Norm + columns, mask=columns < K, other=0.0).to(tl.float32)
     position = tl.load(Position, cache_modifier=".cg")  # nothing but this kernel writes it during a step
     ready = wait_for_producer(CHAINED)
@@ -73,17 +75,16 @@ def chained_final_norm(
     tl.store(Position + ready, position + 1)
 
 
-EVICT = ""
-
-
-def tile(block_k: int, matrices: int, weight_bytes: int) -> tuple[int, int]:
+def tile(outputs: int, block_k: int, matrices: int, weight_bytes: int) -> tuple[int, int]:
     """Rows and warps for each program. A fixed rule, as autotuning would be paid by every cold worker.
 
-    One warp needs no barrier, so it takes up to 1,024 columns alone. A thread holds at most 256 bytes of weights.
+    A warp takes 1,024 columns of one matrix, since every further warp adds a trip through shared memory.
+    A thread holds at most 256 bytes of weights while it waits.
     """
-    warps = min(8, max(1, block_k // 1024) * (matrices if block_k > 1024 else 1))
-    rows = 2 if matrices * block_k == 2048 else 4
-    return max(1, min(rows, 256 * 32 * warps // (matrices * block_k * weight_bytes))), warps
+    warps = min(8, matrices * max(1, block_k // 1024))
+    rows = 2 if block_k == 2048 and outputs <= 2048 else 4
+    held = matrices * block_k * weight_bytes // (32 * warps)
+    return math.gcd(outputs, rows, max(1, 256 // max(1, held))), warps
 
 
 def matvec(
@@ -100,8 +101,7 @@ def matvec(
     matrices = 2 if gated else 1
     outputs, inputs = weight.shape[0] // matrices, weight.shape[1]
     block_k = power_of_two(inputs)
-    rows, warps = tile(block_k, matrices, weight.element_size())
-    rows = math.gcd(rows, outputs)
+    rows, warps = tile(outputs, block_k, matrices, weight.element_size())
     y = x.new_empty(x.shape[0], outputs)
     launch(
         chained_matvec,
@@ -117,7 +117,6 @@ def matvec(
         ADDED=residual is not None,
         BLOCK_N=rows,
         BLOCK_K=block_k,
-        EVICT=EVICT,
         num_warps=warps,
     )
     return y

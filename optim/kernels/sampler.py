@@ -190,5 +190,5 @@ def sample(logits: Tensor, noise: Tensor, settings: Tensor) -> Tensor:
     block = power_of_two(vocabulary) // group
     peaks, kept = logits.new_empty(block, dtype=torch.float32), logits.new_empty(block, dtype=torch.int32)
     launch(chained_peaks, (-(-vocabulary // (group * shape["TILE"])),), logits, peaks, **shape)
-    launch(chained_sample_groups, (1,), logits, noise, settings, peaks, kept, token, **shape, BLOCK=block, num_warps=16)
+    launch(chained_sample_groups, (1,), logits, noise, settings, peaks, kept, token, **shape, BLOCK=block, num_warps=8)
     return token

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import optim
 from optim import Store, Tally, Unavailable
-from optim.kernels import add_norm_reference
+from optim.kernels import reference
 from tests.helpers import CPU, randomised, relative_error
 
 FAMILIES = ["llama", "qwen3", "qwen3_5_text"]
@@ -109,8 +109,8 @@ def test_one_odd_layer_among_many_is_found():
 
 
 def test_a_kernel_that_adds_wrongly_is_refused(monkeypatch):
-    right = add_norm_reference.add_norm
-    monkeypatch.setattr(add_norm_reference, "add_norm", lambda delta, *rest, **named: right(None, *rest, **named))
+    right = reference.add_norm
+    monkeypatch.setattr(reference, "add_norm", lambda delta, *rest, **named: right(None, *rest, **named))
     with pytest.raises(Unavailable, match="differs from the original once fused"):
         optim.fuse(stock("llama"))
 

@@ -79,12 +79,14 @@ def test_a_model_that_never_ends_stops_at_the_cap_and_says_so(runner, tuned):
     assert run(runner, SPEECH.request("Hi", max_frames=2), tuned).receipt.stop_reason == "max_frames"
 
 
-def test_an_end_token_at_any_offset_in_a_chunk_loses_no_frame_and_adds_none(runner, tuned):
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_an_end_token_at_any_offset_in_a_chunk_loses_no_frame_and_adds_none(runner, tuned, overlapped):
     engine, request = runner.engine, replace(HELLO, chunk_frames=(4,))
-    whole = run(runner, fixed(request, 9), tuned)
+    whole = run(runner, fixed(request, 11), tuned)
+    engine.vocoder.overlaps = lambda options: overlapped
     usual, frames = engine.loop.audio_or_end, engine.frames
     only_end = torch.full_like(usual, -torch.inf).index_fill_(0, torch.tensor([2150], device=usual.device), 0)
-    for length in range(4, 9):
+    for length in range(4, 11):
 
         def ending(*args, length=length):
             engine.loop.audio_or_end = engine.loop.audio_only

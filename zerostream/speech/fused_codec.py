@@ -18,7 +18,7 @@ from optim import Variants, hardware, rope, tally
 from optim.kernels import causal_reference
 from optim.kernels.causal_reference import Convolved
 from zerostream.speech.codec import Codec
-from zerostream.speech.codec_layers import CausalConv, CausalUpsample, ConvNeXt, Snake, WindowedLayer
+from zerostream.speech.codec_layers import CausalConv, CausalUpsample, Snake, WindowedLayer
 from zerostream.speech.config import CODEBOOKS
 
 
@@ -105,7 +105,7 @@ class Convolution(Part):
 
 def _linear(linear: nn.Linear, inputs: Tensor | None = None, outputs: Tensor | None = None, **how: Any) -> Convolution:
     """With its `inputs` and `outputs` scaled."""
-    weight, bias = linear.weight.data, linear.bias
+    weight, bias = linear.weight.data, None if linear.bias is None else linear.bias.data
     if inputs is not None:
         weight = weight * inputs
     if outputs is not None:
@@ -144,7 +144,7 @@ class FusedWindowedLayer(Part):
 class FusedConvNeXt(Part):
     """The upsampling before it too."""
 
-    def __init__(self, upsample: CausalUpsample, layer: ConvNeXt) -> None:
+    def __init__(self, upsample: CausalUpsample, layer: Any) -> None:
         super().__init__()
         self.carried, self.norm = (layer.dwconv.carried[2], layer.dwconv.carried[1]), layer.norm
         self.taps, self.bias = layer.dwconv.conv.weight[:, 0], layer.dwconv.conv.bias

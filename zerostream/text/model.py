@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Decoder, DecoderConfig, Sampler, Sampling
@@ -44,7 +43,7 @@ class TextModel(nn.Module):
         self.lookup, self.sampler = Lookup(), Sampler(config.vocabulary)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.table if self.head is None else self.head)
+        return self.lookup.score(self.table if self.head is None else self.head, hidden)
 
     def checkpoint_layout(self) -> Layout:
         shape = tuple(self.table.shape)
