@@ -77,7 +77,7 @@ def test_each_step_of_the_check_can_pass_and_fail(whisper, quick_check, tiny_che
     case = CASES["1b7"]["dialect"]
     known = check.Known(case["text"], case["speaker"], 64, len(rows) + wrong, rms * (1 + wrong / 10), code + wrong)
     sound = np.array_split(read_clip(AUSTEN), 2) * 2
-    monkeypatch.setattr(runner.engine.vocoder, "sound", lambda codes, *_: AudioChunk(len(codes), sound.pop(0), None))
+    runner.engine.vocoder.begin = lambda codes, *_, **labels: lambda: AudioChunk(len(codes), sound.pop(0), None)
     runner.engine.loop.audio_or_end[2150] = 1e4 if right else -1e4
     if right:
         monkeypatch.setattr(check, "SENTENCE", AUSTEN_WORDS)
