@@ -17,9 +17,10 @@ from zerostream.workload import Chunk, Ending, Engine, Request, Step, Workload
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
-def default_options() -> Options:
-    """All on for a GPU. On a CPU the switches are there to be checked, not to be fast."""
-    return Options.parse("all" if torch.cuda.is_available() else "none")
+def default_options(workload: Workload | None = None) -> Options:
+    """For a GPU, all that `workload` does not leave off. On a CPU the switches are there to be checked, not be fast."""
+    left_off = workload.off_by_default if workload else {}
+    return Options.parse([name for name in SWITCHES if name not in left_off and torch.cuda.is_available()])
 
 
 @dataclass(frozen=True)

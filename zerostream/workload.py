@@ -87,6 +87,8 @@ class Workload(ABC):
     """How long one step's output plays, where it does."""
     inapplicable: ClassVar[Mapping[str, str]] = {}
     """The switches that mean nothing here, each with the reason."""
+    off_by_default: ClassVar[Mapping[str, str]] = {}
+    """The switches that work here but slow the others down, each with a sentence that says so."""
     fidelity_steps: ClassVar[int] = 128
     """How many steps a comparison teacher-forces, if its budget allows."""
     step_functions: ClassVar[tuple[str, ...]]

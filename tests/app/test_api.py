@@ -30,7 +30,7 @@ def streamed(client, *args, **kwargs):
 def test_the_stream_and_the_file_hold_the_same_sound(client, device):
     path, receipt = client.predict("Hello there.", seed=7, max_frames=9, api_name="/speech")
     assert (receipt["steps"], receipt["skipped"]) == (9, {})
-    assert len(receipt["engaged"]) == (5 if device.type == "cuda" else 0)
+    assert receipt["engaged"] == (["fp8", "fusion", "steady_graph", "predictor_graph"] if device.type == "cuda" else [])
     *chunks, last = streamed(client, "Hello there.", seed=7, max_frames=9, api_name="/speech_stream")
     assert [chunk["steps"] for chunk in chunks] == [1, 3, 7, 9]
     assert last["receipt"]["setup"] == {}

@@ -148,7 +148,7 @@ def test_on_a_gpu_the_forked_worker_captures_graphs_and_replays_them_on_its_next
     with zero_gpu(tmp_path, on_gpu=True, ZEROSTREAM_MODELS="speech=seeded") as (url, scheduler):
         client, replies = gradio_client.Client(url, verbose=False, download_files=tmp_path), []
         for scheduler.idle in (False, True):
-            replies.append(client.predict("Hello there.", seed=1, max_frames=4, api_name="/speech"))
+            replies.append(client.predict("Hello there.", seed=1, max_frames=4, use="all", api_name="/speech"))
     (first, cold), (second, warm) = replies
     assert len(scheduler.workers) == 2  # the start-up call's, and one for both requests
     assert Path(first).read_bytes() == Path(second).read_bytes()

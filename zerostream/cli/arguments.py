@@ -36,7 +36,7 @@ def _model_flags(parser: ArgumentParser, default: str) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="default: a random one, given in the receipt")
 
 
-def _use_flag(parser: ArgumentParser, default: str = "all on a GPU, none on a CPU") -> None:
+def _use_flag(parser: ArgumentParser, default: str = "on a GPU all, less aoti for speech; on a CPU none") -> None:
     parser.add_argument("--use", type=_switches, metavar="SET", help=f"{SET_HELP} (default: {default})")
 
 

@@ -32,7 +32,7 @@ from zerostream.workload import Request, Workload
 def stream(args: Namespace) -> None:
     workload, request = _prepare(args)
     chunks = []
-    for event in _events(workload, Stream(args.workload, request, args.use or default_options()), args):
+    for event in _events(workload, Stream(args.workload, request, args.use or default_options(workload)), args):
         if isinstance(event, Delivery):
             chunks.append(event.chunk)
             if not (args.out or args.json):

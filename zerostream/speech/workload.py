@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -47,6 +48,7 @@ class SpeechWorkload(Workload):
     name = "speech"
     step_name = "frame"
     step_seconds = FRAME_SAMPLES / SAMPLE_RATE
+    off_by_default = MappingProxyType({"aoti": "With the other four on, it is a shade slower."})
     fidelity_steps = 17  # 256 predictions, once the prefill's frame is left out
     step_functions = ("talk", "predict")
     intelligibility = "Also give Whisper's word error rate on each arm's audio."

@@ -37,7 +37,7 @@ OWN_ARGUMENTS = {
 
 def build(tab: Tab, gpu: GpuCall) -> None:
     workload, name = tab.workload, tab.workload.name
-    usual = str(tab.presets.use or default_options())
+    usual = str(tab.presets.use or default_options(workload))
 
     def stream_job(request: Request, use: str = usual) -> Stream:
         return Stream(name, request, _switches(use))

@@ -61,13 +61,15 @@ def build(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
 
 
 def _switches(tab: Tab) -> dict[str, gr.Checkbox]:
-    chosen, inapplicable = tab.presets.use or default_options(), tab.workload.inapplicable
+    chosen, inapplicable = tab.presets.use or default_options(tab.workload), tab.workload.inapplicable
+    said = {name: f"{EXPLANATIONS[name]} {why}" for name, why in tab.workload.off_by_default.items()}
+    said |= {name: f"It {why}." for name, why in inapplicable.items()}
     with gr.Row(elem_classes="zs-switches"):
         return {
             name: gr.Checkbox(
                 getattr(chosen, name) and name not in inapplicable,
                 label=name,
-                info=f"It {inapplicable[name]}." if name in inapplicable else EXPLANATIONS[name],
+                info=said.get(name, EXPLANATIONS[name]),
                 interactive=name not in inapplicable,
             )
             for name in SWITCHES
