@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,21 +81,29 @@ class Weights:
 
     def fill(self, module: M, layout: Layout, unused: str = "") -> M:
         """Load `module`. Every tensor must be in `layout`, with that shape, or match the pattern `unused`."""
-        wanted = {name for sources in layout.values() for name in sources}
-        extra = {name for name in self._holders.keys() - wanted if not re.fullmatch(unused, name)}
-        for problem, names in (("lacks", wanted - self._holders.keys()), ("has the unexpected", extra)):
-            if names:
-                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-                raise CheckpointError(f"The checkpoint in {self.folder} {problem} tensor {min(names)}{others}.")
+        check_names([layout], self._holders.keys(), f"The checkpoint in {self.folder}", unused)
         return fill(module, layout, self._read)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor: Tensor = self._holders[name].get_tensor(name)
-        if tensor.shape != shape:
-            raise CheckpointError(f"{name} in {self.folder} has shape {list(tensor.shape)}, not {list(shape)}.")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise CheckpointError(f"{name} in {self.folder} is {tensor.dtype}: quantised weights are not supported.")
-        return tensor
+        return checked_tensor(self._holders[name].get_tensor(name), shape, f"{name} in {self.folder}")
+
+
+def check_names(layouts: Sequence[Layout], held: Set[str], what: str, unused: str | None = None) -> None:
+    """The tensors `held` must be those of `layouts`, apart from any that match the pattern `unused`."""
+    wanted = {name for layout in layouts for sources in layout.values() for name in sources}
+    extra = {name for name in held - wanted if unused is None or not re.fullmatch(unused, name)}
+    for problem, names in (("lacks", wanted - held), ("has the unexpected", extra)):
+        if names:
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise CheckpointError(f"{what} {problem} tensor {min(names)}{others}.")
+
+
+def checked_tensor(tensor: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
+    if tensor.shape != shape:
+        raise CheckpointError(f"{what} has shape {list(tensor.shape)}, not {list(shape)}.")
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise CheckpointError(f"{what} is {tensor.dtype}: quantised weights are not supported.")
+    return tensor
 
 
 def _open(path: Path) -> Any:

@@ -16,7 +16,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from zerostream.checkpoints import Layout, Source, Weights, fill, placed, read_json, renamed
+from zerostream.checkpoints import (
+    Layout,
+    Source,
+    Weights,
+    check_names,
+    checked_tensor,
+    fill,
+    placed,
+    read_json,
+    renamed,
+)
 from zerostream.errors import CheckpointError
 from zerostream.video.config import FULL, VideoConfig
 from zerostream.video.decoders import Taehv, WanVae
@@ -195,21 +205,8 @@ def _writers_name(name: str) -> str:
 
 
 def _strict_reader(tensors: Mapping[str, Tensor], layouts: list[Layout], path: Path) -> Callable[..., Tensor]:
-    wanted = {name for layout in layouts for sources in layout.values() for name in sources}
-    for problem, names in (("lacks", wanted - tensors.keys()), ("has the unexpected", tensors.keys() - wanted)):
-        if names:
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise CheckpointError(f"{path} {problem} tensor {min(names)}{others}.")
-
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = tensors[name]
-        if tensor.shape != shape:
-            raise CheckpointError(f"{name} in {path} has shape {list(tensor.shape)}, not {list(shape)}.")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise CheckpointError(f"{name} in {path} is {tensor.dtype}: quantised weights are not supported.")
-        return tensor
-
-    return read
+    check_names(layouts, tensors.keys(), str(path))
+    return lambda name, shape: checked_tensor(tensors[name], shape, f"{name} in {path}")
 
 
 def _safetensors(path: Path) -> dict[str, Tensor]:
