@@ -126,10 +126,12 @@ def cold_start() -> str:
 
 
 def profile() -> str:
-    return "\n\n".join(
+    result = _result("profile")
+    parts = (
         _table([f"{found['workload']}, {found['model']}", f"Calls a {found['step_name']}", "µs"], found["kernels"])
-        for found in _result("profile")["profiles"]
+        for found in result["profiles"]
     )
+    return "\n\n".join([f"{result['device']}.", *parts])
 
 
 def pages() -> dict[Path, str]:
