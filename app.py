@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from zerostream import ui
-from zerostream.catalogue import load_catalogue
-from zerostream.packages import open_store
-from zerostream.precompile import precompile, prepare_to_fork
-from zerostream.worker import Job, Worker
+from zerostream.frontends import page
+from zerostream.serving.catalogue import load_catalogue
+from zerostream.serving.jobs import Job
+from zerostream.serving.packages import open_store
+from zerostream.serving.precompile import precompile, prepare_to_fork
+from zerostream.serving.service import Worker
 
 ZERO_GPU = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
 
@@ -22,11 +23,11 @@ worker = Worker(catalogue.workloads, store=open_store(compile=not ZERO_GPU))
 
 @spaces.GPU(duration=worker.gpu_seconds, size="large")
 def on_gpu(job: Job) -> Iterator[Any]:
-    yield from ui.relay(worker, job)
+    yield from page.relay(worker, job)
 
 
 if __name__ == "__main__":
     if ZERO_GPU:
-        precompile(catalogue.workloads, partial(ui.events, on_gpu))
+        precompile(catalogue.workloads, partial(page.events, on_gpu))
         prepare_to_fork()
-    ui.launch(catalogue, on_gpu)
+    page.launch(catalogue, on_gpu)

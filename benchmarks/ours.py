@@ -8,12 +8,14 @@ from dataclasses import replace
 from benchmarks.work import BLOCKS, FILLING_BLOCKS, FRAMES, PROMPT_TOKENS, SCENE, SENTENCE, TOKENS, Measure, Row, timed
 from optim import DecoderConfig, Options
 from zerostream.compare.jobs import applicable
-from zerostream.kinds import KINDS
-from zerostream.runner import Delivery
-from zerostream.speech import Speech
-from zerostream.text import Text
-from zerostream.worker import Stream, Worker
-from zerostream.workload import Request, Workload
+from zerostream.core.events import Delivery
+from zerostream.core.requests import Request
+from zerostream.core.workload import Workload
+from zerostream.serving.jobs import Stream
+from zerostream.serving.service import Worker
+from zerostream.workloads.registry import WORKLOADS
+from zerostream.workloads.speech import Speech
+from zerostream.workloads.text import Text
 
 RUNS = 5
 
@@ -63,7 +65,7 @@ def text(model: str) -> Measure:
 
 
 def video(model: str) -> Measure:
-    workload = type(KINDS["video"]).create(model)
+    workload = type(WORKLOADS["video"]).create(model)
     contender = Contender(workload, lambda: workload.request(SCENE, seed=0))
     list(contender.deliveries(BLOCKS))
     # Five passes make 12 frames. A pass is 16.6 TFLOP of attention, in BF16, and 11.7 of linears, in FP8.

@@ -19,8 +19,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.work import SENTENCE, Row
 from optim import Options, Store
-from zerostream.kinds import KINDS
-from zerostream.runner import Delivery, Placement, Runner
+from zerostream.core.events import Delivery
+from zerostream.serving.runner import Placement, Runner
+from zerostream.workloads.registry import WORKLOADS
 
 RESULTS = Path(__file__).parent / "results" / "profile.json"
 STEPS = {"speech": (31, 63), "text": (100, 132), "video": (7, 9)}
@@ -30,7 +31,7 @@ SHOWN = 8
 
 @torch.no_grad()
 def kernel_times(name: str, model: str) -> Row:
-    workload, (first, last) = type(KINDS[name]).create(model), STEPS[name]
+    workload, (first, last) = type(WORKLOADS[name]).create(model), STEPS[name]
     request = replace(workload.request(SENTENCE, seed=0), max_steps=last + 2, fixed_length=True)
     runner = Runner(workload.serving(request), Placement.choose(None), Store())
     list(runner.run(request, Options.parse("all")))

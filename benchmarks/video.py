@@ -17,10 +17,11 @@ import torch
 
 from optim import Options
 from zerostream.compare.jobs import ALL, applicable
-from zerostream.runner import Delivery
-from zerostream.video import Video
-from zerostream.video.config import BLOCK_FRAMES, WINDOW_BLOCKS
-from zerostream.worker import Stream, Worker
+from zerostream.core.events import Delivery
+from zerostream.serving.jobs import Stream
+from zerostream.serving.service import Worker
+from zerostream.workloads.video import Video
+from zerostream.workloads.video.config import BLOCK_FRAMES, WINDOW_BLOCKS
 
 PROMPT = "A red fox trots through deep, fresh snow in a birch forest at sunrise, and the camera tracks alongside it."
 BLOCKS = 14  # 10 s

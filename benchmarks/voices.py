@@ -22,12 +22,13 @@ import numpy as np
 import torch
 
 from optim import Options
-from zerostream.runner import Delivery
-from zerostream.speech import Speech
-from zerostream.speech.cloning.voice import Voice, read_voice
-from zerostream.speech.config import SAMPLE_RATE
-from zerostream.speech.request import SpeechRequest
-from zerostream.worker import Stream, Worker
+from zerostream.core.events import Delivery
+from zerostream.serving.jobs import Stream
+from zerostream.serving.service import Worker
+from zerostream.workloads.speech import Speech
+from zerostream.workloads.speech.cloning.voice import Voice, read_voice
+from zerostream.workloads.speech.config import SAMPLE_RATE
+from zerostream.workloads.speech.request import SpeechRequest
 
 PROSE = (
     "The lighthouse keeper counted the ships each night. One evening there was one too many, and it carried no "

@@ -6,17 +6,19 @@ with optim.Tally().active() as tally:
     step(x, cache)
 """
 
-from optim.ab import Speedup, compare
-from optim.compiler import aoti
-from optim.decoder import Decoder, DecoderConfig, KVCache
+from optim.aot.compiler import aoti
+from optim.aot.store import Store
 from optim.fusion import fuse
-from optim.graphs import Graphed
+from optim.graphs.graphed import Graphed
 from optim.hardware import Unavailable
+from optim.layers.decoder import Decoder, DecoderConfig
+from optim.layers.kv_cache import KVCache
+from optim.layers.sampling import Sampler, Sampling
+from optim.measure.ab import Speedup, compare
+from optim.measure.tally import Tally
+from optim.moved import MOVED
 from optim.options import SWITCHES, Options
-from optim.quantise import fp8, fp8_report
-from optim.sampling import Sampler, Sampling
-from optim.store import Store
-from optim.tally import Tally
+from optim.quantisation.weight_only import fp8, fp8_report
 from optim.variants import Variants
 
 __all__ = [
@@ -39,3 +41,5 @@ __all__ = [
     "fp8_report",
     "fuse",
 ]
+
+__getattr__ = MOVED.getter(__name__)

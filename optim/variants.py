@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic
 
-from optim import hardware, tally
+from optim import hardware
+from optim.aot.compiler import aoti
+from optim.aot.store import Store
 from optim.clone import M
-from optim.compiler import aoti
 from optim.fusion import fuse
+from optim.measure import tally
 from optim.options import Options
-from optim.quantise import fp8
-from optim.store import Store
+from optim.quantisation.weight_only import fp8
 
 
 class Variants(Generic[M]):

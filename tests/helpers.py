@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from optim import Decoder, Options, Store
-from zerostream.runner import Delivery, Placement, Runner
-from zerostream.worker import Stream
+from zerostream.core.events import Delivery
+from zerostream.serving.jobs import Stream
+from zerostream.serving.runner import Placement, Runner
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

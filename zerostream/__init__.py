@@ -1,1 +1,3 @@
-"""Streaming speech and text on one GPU, with a switch for each optimisation."""
+"""Streaming speech, video and text on one GPU, with a switch for each optimisation."""
+
+from zerostream import moved  # noqa: F401

@@ -1,3 +1,3 @@
-from zerostream.cli import main
+from zerostream.frontends.cli import main
 
 raise SystemExit(main())

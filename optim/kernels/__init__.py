@@ -11,7 +11,8 @@ from types import ModuleType
 
 from torch import Tensor
 
-from optim.kernels import reference
+from optim.kernels.decode import reference
+from optim.moved import MOVED
 
 MAX_SAMPLED = 4096
 """The largest vocabulary that the sampling kernel holds in one block. A larger one is read in groups."""
@@ -24,4 +25,7 @@ def for_tensor(x: Tensor) -> ModuleType:
 
 @cache
 def _gpu() -> ModuleType:
-    return import_module("optim.kernels.gpu")
+    return import_module("optim.kernels.decode.gpu")
+
+
+__getattr__ = MOVED.getter(__name__)

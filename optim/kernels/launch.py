@@ -1,7 +1,7 @@
 """Launching a kernel, and its side of dependent launch.
 
 A kernel named `chained_*` promises to call `wait_for_producer` before it writes anything, and before it reads
-anything that the kernel just ahead of it wrote. `optim.cuda_graph` then lets it start early inside a graph,
+anything that the kernel just ahead of it wrote. `optim.graphs.driver` then lets it start early inside a graph,
 so that it loads its weights while its producer is still running.
 """
 
@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch.library import wrap_triton
 
-from optim import hardware, tally
+from optim import hardware
+from optim.measure import tally
 
 _compiled: dict[tuple[Any, ...], tally.Cost] = {}
 

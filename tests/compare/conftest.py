@@ -4,7 +4,7 @@ import torch
 from optim import Options
 from tests.helpers import NONE, runner_for
 from zerostream.compare import Compare
-from zerostream.speech import Speech
+from zerostream.workloads.speech import Speech
 
 
 @pytest.fixture(scope="package")

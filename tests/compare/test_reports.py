@@ -5,7 +5,7 @@ import pytest
 
 from zerostream.compare import report
 from zerostream.compare.tables import markdown
-from zerostream.errors import RequestError
+from zerostream.core.errors import RequestError
 
 pytest.importorskip("pydantic")
 
@@ -49,7 +49,7 @@ def leaves(node):
 
 
 def test_any_one_wrong_value_is_refused_or_shown_as_text(comparison, path):
-    views = pytest.importorskip("zerostream.ui.views")
+    views = pytest.importorskip("zerostream.frontends.page.views")
     chance, outcomes = random.Random(0), set()
     for _ in range(400):
         content = json.loads(comparison.dumps())

@@ -6,13 +6,16 @@ import time
 import pytest
 import torch
 
-from optim import DecoderConfig, Options, tally
+from optim import DecoderConfig, Options
+from optim.measure import tally
 from tests.helpers import ALL, NONE, fixed, random_decoder, runner_for
 from zerostream.compare import Ablate, Ablation, Compare, Outputs, verdicts
-from zerostream.speech import Speech
-from zerostream.text.engine import TextChunk
-from zerostream.worker import Status
-from zerostream.workload import Ending, Engine, Request, Step, Trace, Workload
+from zerostream.core.engine import Engine, Trace
+from zerostream.core.events import Ending, Status, Step
+from zerostream.core.requests import Request
+from zerostream.core.workload import Workload
+from zerostream.workloads.speech import Speech
+from zerostream.workloads.text.engine import TextChunk
 
 
 class Simulated(Workload, Engine):

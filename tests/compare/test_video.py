@@ -10,9 +10,10 @@ from tests.compare.test_study import Simulated
 from tests.helpers import NONE, runner_for
 from zerostream.compare import Ablate, Compare, report
 from zerostream.compare.tables import markdown
-from zerostream.text.engine import TextChunk
-from zerostream.video import Video
-from zerostream.workload import Request, Step
+from zerostream.core.events import Step
+from zerostream.core.requests import Request
+from zerostream.workloads.text.engine import TextChunk
+from zerostream.workloads.video import Video
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.oracle.cases import FIXTURES
-from zerostream import seeded
+from zerostream.weights import seeded
 
 
 def voice_layout(kind):

@@ -15,8 +15,8 @@ import torch
 
 from tests.oracle.cases import CASES, CODEC_FRAMES, FIXTURES, FRAMES, VOICE_CASES, clip, full_size_cases
 from tests.oracle.checkpoint import voice_layout, write_checkpoint
-from zerostream.speech.config import LANGUAGES, SPEAKERS
-from zerostream.speech.prompt import load_encoder
+from zerostream.workloads.speech.config import LANGUAGES, SPEAKERS
+from zerostream.workloads.speech.prompt import load_encoder
 
 # Only the 25 Hz tokenizer uses these.
 sys.modules.update({name: MagicMock(__spec__=None) for name in ("sox",)})

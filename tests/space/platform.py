@@ -4,7 +4,7 @@ import os
 import signal
 from contextlib import contextmanager, suppress
 
-from tests.app.serving import serving
+from tests.app import serving
 from tests.space.scheduler import Scheduler
 
 

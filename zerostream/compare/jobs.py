@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from optim import SWITCHES, Options, ab
+from optim import SWITCHES, Options
+from optim.measure import ab
 from zerostream.compare import verdicts
 from zerostream.compare.budget import DEFAULT_SECONDS, MAX_SECONDS, MIN_STEPS
 from zerostream.compare.report import Ablation, Arm, Comparison
 from zerostream.compare.study import Study, Working
-from zerostream.errors import RequestError
-from zerostream.runner import Runner
-from zerostream.workload import Request, Workload
+from zerostream.core.errors import RequestError
+from zerostream.core.requests import Request
+from zerostream.core.workload import Workload
+from zerostream.serving.runner import Runner
 
 ALL = Options.parse(SWITCHES)
 

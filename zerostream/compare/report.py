@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from optim import Options, Speedup
-from zerostream.errors import RequestError
-from zerostream.fidelity import Fidelity, Score
+from zerostream.core.errors import RequestError
+from zerostream.core.fidelity import Fidelity, Score
 
 FORMAT = "zerostream-report"
 VERSION = 1

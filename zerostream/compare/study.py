@@ -15,14 +15,16 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import numpy as np
 import torch
 
-from optim import Options, ab, hardware
+from optim import Options, hardware
+from optim.measure import ab
 from zerostream.compare.budget import MIN_STEPS, Budget, Pace
 from zerostream.compare.report import Arm, Context
-from zerostream.fidelity import Fidelity
-from zerostream.receipt import by_kind
-from zerostream.runner import Delivery, Run, Runner
-from zerostream.worker import Status
-from zerostream.workload import Chunk, Request, Step, Trace
+from zerostream.core.engine import Trace
+from zerostream.core.events import Chunk, Delivery, Status, Step
+from zerostream.core.fidelity import Fidelity
+from zerostream.core.receipt import by_kind
+from zerostream.core.requests import Request
+from zerostream.serving.runner import Run, Runner
 
 T = TypeVar("T")
 Working = Generator[Any, None, T]

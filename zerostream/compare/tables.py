@@ -10,7 +10,7 @@ from optim import Options, Speedup
 from zerostream.compare.budget import plural
 from zerostream.compare.report import Ablation, Arm, Comparison, Context, Report
 from zerostream.compare.verdicts import snippet
-from zerostream.fidelity import Fidelity
+from zerostream.core.fidelity import Fidelity
 
 ABSENT = "–"
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from optim import Options, ab
+from optim import Options
+from optim.measure import ab
 from zerostream.compare.report import Arm, Effect
 
 WORTHWHILE = 1.02
@@ -58,7 +59,7 @@ def snippet(options: Options, workload: str) -> str:
     lines = ["import optim"]
     if workload == "video":  # a diffusion transformer: many rows at once, and no decoder for `fuse` to find
         calls = {"fp8": 'w8a8({}, lambda name, linear: "blocks." in name)', "aoti": calls["aoti"]}
-        lines += ["from optim.w8a8 import w8a8"] * options.fp8
+        lines += ["from optim.quantisation.w8a8 import w8a8"] * options.fp8
         lines += ["# fusion is written for each block's shape: see zerostream/video/fused.py"] * options.fusion
     model = "model"
     for name, call in calls.items():

@@ -1,0 +1,1 @@
+"""The `aoti` switch: compiling, the cache key, the store, and loading packages."""

@@ -1,0 +1,198 @@
+"""The `aoti` switch: compile one repeated block ahead of time, and run every layer through that package.
+
+The block's weights are inputs of the package. So it holds none, loads once for any number of layers,
+and needs no rebinding that a CUDA graph could miss.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from optim import hardware
+from optim.aot import key as cache_key
+from optim.aot.key import CONSTANTS, signature
+from optim.aot.loader import LoadedPackage
+from optim.aot.store import Store, Target, digest
+from optim.clone import M, clone
+from optim.measure import tally
+
+log = logging.getLogger(__name__)
+
+INDUCTOR = {
+    "emulate_precision_casts": True,  # round BF16 where eager code does
+    "cpp.vec_isa_ok": True,  # trust the CPU's flags: proving each one with a trial build takes many seconds
+}
+
+_FLAT = (Tensor, *CONSTANTS)
+
+
+@dataclass
+class _Runner:
+    run: LoadedPackage
+    recorded: tally.Tally
+
+
+@dataclass
+class _Skip:
+    reason: str
+    outdated: Callable[[], bool] = lambda: False
+
+
+class CompiledBlock(nn.Module):
+    """Runs `block` through the package for the arguments at hand, which is loaded or compiled on first use.
+
+    AOTI checks no shapes and freezes Python values, so each distinct signature gets a package of its own.
+    If there is none to be had, the block runs as it is and the tally says why.
+    """
+
+    def __init__(self, block: nn.Module, store: Store, runners: dict[Any, _Runner | _Skip]) -> None:
+        super().__init__()
+        self.block, self.store, self.runners = block, store, runners
+        weights = cache_key.tensors_of(block)
+        self.names, self.weights = list(weights), [weight.detach() for weight in weights.values()]
+        self.structure = digest(self.names, signature(self.weights), cache_key.settings(block))
+
+    def __getattr__(self, name: str) -> Any:
+        """Models read attributes of their layers, such as the kind of attention."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__"):
+                raise
+            return getattr(super().__getattr__("block"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        leaves: Sequence[Any] = args
+        nesting = None
+        if kwargs or not all(isinstance(arg, _FLAT) for arg in args):  # flattening is slow, so only when needed
+            leaves, nesting = pytree.tree_flatten((args, kwargs))
+            if strangers := [type(leaf).__name__ for leaf in leaves if not isinstance(leaf, _FLAT)]:
+                what = f"{type(self.block).__name__} was given a {strangers[0]}"
+                tally.skip("aoti", f"{what}, and a package takes only tensors and plain values")
+                return self.block(*args, **kwargs)
+        if torch._C._is_any_autocast_enabled():
+            tally.skip("aoti", "a package cannot follow autocast, so cast the model instead")
+            return self.block(*args, **kwargs)
+        key = (self.structure, signature(leaves), nesting)
+        runner = self.runners.get(key)
+        if runner is None or (isinstance(runner, _Skip) and runner.outdated()):
+            runner = self.runners[key] = self._obtain(leaves, nesting)
+        if isinstance(runner, _Skip):
+            tally.skip("aoti", runner.reason)
+            return self.block(*args, **kwargs)
+        tally.repeat(runner.recorded)
+        return runner.run([*self.weights, *(leaf for leaf in leaves if isinstance(leaf, Tensor))])
+
+    def _obtain(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
+        store, label = self.store, cache_key.label(self.block)
+        layout = None if nesting is None else pytree.tree_unflatten(range(len(leaves)), nesting)
+        name = f"{label}-{digest(self.structure, signature(leaves), layout)}"
+        recorded, skip = tally.Tally(), _Skip("")
+        try:
+            device = next(value for value in (*self.weights, *leaves) if isinstance(value, Tensor)).device
+            target = Target(hardware.architecture(device), str(torch.__version__), cache_key.code_version(self.block))
+            skip.outdated = store.watch(name, target)
+            package = store.find(name, target)
+            if package is None:
+                refusal = store.refusal(name, target)
+                problem = f"the package for {label} {refusal}" if refusal else f"no package is built for {label}"
+                if obstacle := hardware.aoti_obstacle(device) if store.compile else "compiling is turned off":
+                    skip.reason = f"{problem}, and {obstacle}"
+                    return skip
+                with tally.setup("compile") as cost:
+                    package = store.add(name, target, lambda path: self._compile(leaves, nesting, path))
+                recorded.used.add(cost)
+                if refusal:
+                    tally.skip("package", f"the one stored for {label} {refusal}, so a new one was compiled")
+            with tally.setup("load") as cost:
+                run = LoadedPackage(package.path)
+        except Exception as error:
+            log.exception("AOTI failed for %s", name)
+            skip.reason = f"{label} did not compile or load ({tally.summary(error)})"
+            return skip
+        recorded.used.add(cost)
+        recorded.counts = Counter({**package.counts, "aoti": 1})
+        return _Runner(run, recorded)
+
+    def _compile(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, path: Path) -> dict[str, int]:
+        from torch._inductor import aoti_compile_and_package
+
+        # Copies, because compiling may run kernels that write to their inputs, and one of those is a live cache.
+        examples = (*self.weights, *(_copy(leaf) for leaf in leaves if isinstance(leaf, Tensor)))
+        function = _Weightless(cache_key.unnumbered(self.block), self.names, leaves, nesting)
+        with torch.no_grad(), tally.aside() as traced, warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated parts
+            program = torch.export.export(function, examples, strict=False)
+            if examples[0].is_cuda and any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
+                raise NotImplementedError("torch.cond is not supported")  # see LoadedPackage: one call loads it all
+            aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(INDUCTOR))
+        return dict(traced.counts)
+
+
+class _Weightless(nn.Module):
+    """`block` as a function of tensors alone: its weights, then the tensors among its arguments."""
+
+    def __init__(
+        self, block: nn.Module, names: list[str], leaves: Sequence[Any], nesting: pytree.TreeSpec | None
+    ) -> None:
+        super().__init__()
+
+        def call(tensors: Sequence[Tensor]) -> Any:
+            given = iter(tensors[len(names) :])
+            filled = tuple(next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+            args, kwargs = (filled, {}) if nesting is None else pytree.tree_unflatten(filled, nesting)
+            return torch.func.functional_call(block, dict(zip(names, tensors, strict=False)), args, kwargs)
+
+        self.call = call
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.call(tensors)
+
+
+def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
+    """A clone of `model` whose repeated blocks run compiled. Apply it last, once the model is on its device.
+
+    The blocks are the members of every `nn.ModuleList` whose dotted name ends in `blocks`. Without that, they are
+    the classes that the model lists in `_repeated_blocks`, as diffusers' do, or else the lists called `layers`.
+    """
+    store = store or Store()
+    runners: dict[Any, _Runner | _Skip] = {}
+    listed = (getattr(module, "_repeated_blocks", None) or () for module in model.modules())
+    classes = {name for names in listed for name in names} if blocks is None else set()
+    suffix = "layers" if blocks is None else blocks
+
+    def is_block(name: str, module: nn.Module) -> bool:
+        if classes:
+            return type(module).__name__ in classes or isinstance(module, CompiledBlock)
+        parent = name.rpartition(".")[0]
+        return f".{parent}".endswith(f".{suffix}") and isinstance(model.get_submodule(parent), nn.ModuleList)
+
+    found = {name for name, module in model.named_modules() if name and is_block(name, module)}
+    if not found:
+        wanted = f"{' or '.join(sorted(classes))} (its _repeated_blocks)" if classes else f"nn.ModuleList {suffix!r}"
+        lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+        hint = f" Its lists include {', '.join(map(repr, sorted(lists, key=len)[:3]))}." if lists else ""
+        raise ValueError(f"aoti found no {wanted} in {type(model).__name__}.{hint}")
+    # A block inside another is compiled as part of it.
+    outermost = {name for name in found if not any(name.startswith(f"{other}.") for other in found)}
+    if any(isinstance(model.get_submodule(name), CompiledBlock) for name in outermost):
+        raise ValueError(f"aoti has already been applied to the blocks of this {type(model).__name__}.")
+    return clone(model, lambda name, module: CompiledBlock(module, store, runners) if name in outermost else None)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which `clone` gives up for a slice or a broadcast, and which a package freezes."""
+    if not tensor.numel():
+        return tensor.detach().clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()

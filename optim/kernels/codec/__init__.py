@@ -1,0 +1,1 @@
+"""Causal convolutions and windowed attention, for an audio codec."""

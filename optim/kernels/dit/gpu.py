@@ -1,0 +1,214 @@
+"""The Triton twin of each function in `reference`. One program takes one token's row."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from optim.kernels.dit.reference import Product, Rows
+from optim.kernels.launch import launch, power_of_two, wait_for_producer
+
+
+@triton.jit
+def load_finished(raw, scale, bias, row, at, inside, STRIDE: tl.constexpr, SCALED: tl.constexpr):
+    wide = tl.load(raw + row * STRIDE + at, inside, 0.0).to(tl.float32)
+    if SCALED:
+        wide = wide * tl.load(scale + row) + tl.load(bias + at, inside, 0.0).to(tl.float32)
+    return wide
+
+
+@triton.jit
+def inverse_scale(out_scale, row, largest):
+    scale = tl.maximum(largest, 1e-20) / 448.0
+    tl.store(out_scale + row, scale)
+    return 1.0 / scale
+
+
+@triton.jit
+def store_row(out, out_scale, row, at, wide, WIDTH: tl.constexpr, QUANTISE: tl.constexpr):
+    if QUANTISE:
+        wide *= inverse_scale(out_scale, row, tl.max(tl.abs(wide)))
+    tl.store(out + row * WIDTH + at, wide.to(out.dtype.element_ty), at < WIDTH)
+
+
+@triton.jit
+def tanh_gelu(x):
+    # The tanh form, as x * sigmoid(2u), with log2(e) folded into the constants.
+    return x / (1.0 + tl.exp2(x * (-2.3022082 - 0.10294324 * x * x)))
+
+
+@triton.jit
+def rms_normed(wide, weight, at, WIDTH: tl.constexpr, EPS: tl.constexpr):
+    return wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS) * tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def rotated(wide, cos, sin, BLOCK: tl.constexpr):
+    a, b = tl.split(tl.reshape(wide, (BLOCK // 2, 2)))
+    return tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (BLOCK,))
+
+
+# fmt: off
+@triton.jit
+def chained_activate(
+    raw, scale, bias, out, out_scale,
+    WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
+    SCALED: tl.constexpr, GELU: tl.constexpr, QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
+):
+    # Two blocks, because the next power of two above 8,960 would leave nearly half of the lanes idle.
+    zero = wait_for_producer(CHAINED)
+    row, first, rest = tl.program_id(0) + zero, tl.arange(0, FRONT) + zero, FRONT + tl.arange(0, BACK) + zero
+    front = load_finished(raw, scale, bias, row, first, first < WIDTH, WIDTH, SCALED)
+    back = load_finished(raw, scale, bias, row, rest, rest < WIDTH, WIDTH, SCALED)
+    if GELU:
+        front, back = tanh_gelu(front), tanh_gelu(back)
+    if QUANTISE:
+        inverse = inverse_scale(out_scale, row, tl.maximum(tl.max(tl.abs(front)), tl.max(tl.abs(back))))
+        front, back = front * inverse, back * inverse
+    tl.store(out + row * WIDTH + first, front.to(out.dtype.element_ty))
+    tl.store(out + row * WIDTH + rest, back.to(out.dtype.element_ty), rest < WIDTH)
+
+
+@triton.jit
+def chained_add_norm(
+    x, raw, scale, bias, gate, gain, shift, total, out, out_scale,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EPS: tl.constexpr,
+    ADD: tl.constexpr, SCALED: tl.constexpr, GATED: tl.constexpr, QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
+):
+    zero = wait_for_producer(CHAINED)
+    row, at = tl.program_id(0) + zero, tl.arange(0, BLOCK) + zero
+    inside = at < WIDTH
+    wide = tl.load(x + row * WIDTH + at, inside, 0.0).to(tl.float32)
+    if ADD:
+        delta = load_finished(raw, scale, bias, row, at, inside, WIDTH, SCALED)
+        if GATED:
+            delta *= tl.load(gate + at, inside, 0.0).to(tl.float32)
+        rounded = (wide + delta).to(total.dtype.element_ty)
+        tl.store(total + row * WIDTH + at, rounded, inside)
+        wide = rounded.to(tl.float32)
+    centred = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
+    normed = rms_normed(centred, gain, at, WIDTH, EPS) + tl.load(shift + at, inside, 0.0).to(tl.float32)
+    store_row(out, out_scale, row, at, normed, WIDTH, QUANTISE)
+
+
+@triton.jit
+def chained_rms_norm(
+    raw, scale, bias, weight, out,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EPS: tl.constexpr, SCALED: tl.constexpr, CHAINED: tl.constexpr,
+):
+    zero = wait_for_producer(CHAINED)
+    row, at = tl.program_id(0) + zero, tl.arange(0, BLOCK) + zero
+    wide = load_finished(raw, scale, bias, row, at, at < WIDTH, WIDTH, SCALED)
+    store_row(out, out, row, at, rms_normed(wide, weight, at, WIDTH, EPS), WIDTH, False)
+
+
+@triton.jit
+def chained_split_heads(
+    raw, scale, bias, q_weight, k_weight, rotary, queries, keys, values,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, TOKENS: tl.constexpr, CAPACITY: tl.constexpr,
+    EPS: tl.constexpr, SCALED: tl.constexpr, CHAINED: tl.constexpr,
+):
+    zero = wait_for_producer(CHAINED)
+    row, at = tl.program_id(0) + zero, tl.arange(0, BLOCK)
+    inside, head, within = at < WIDTH, at // SIZE, row * SIZE + at % SIZE
+    q = load_finished(raw, scale, bias, row, at, inside, 3 * WIDTH, SCALED)
+    k = load_finished(raw, scale, bias, row, WIDTH + at, inside, 3 * WIDTH, SCALED)
+    v = load_finished(raw, scale, bias, row, 2 * WIDTH + at, inside, 3 * WIDTH, SCALED)
+    cos, sin = tl.split(tl.reshape(tl.load(rotary + within), (BLOCK // 2, 2)))
+    q = rotated(rms_normed(q, q_weight, at, WIDTH, EPS), cos, sin, BLOCK)
+    k = rotated(rms_normed(k, k_weight, at, WIDTH, EPS), cos, sin, BLOCK)
+    tl.store(queries + head * (TOKENS * SIZE) + within, q.to(queries.dtype.element_ty), inside)
+    tl.store(keys + head * (CAPACITY * SIZE) + within, k.to(keys.dtype.element_ty), inside)
+    tl.store(values + head * (CAPACITY * SIZE) + within, v.to(values.dtype.element_ty), inside)
+
+
+@triton.jit
+def chained_merge_heads(
+    parts, log_sums, out, out_scale,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, TOKENS: tl.constexpr, KV_SPLITS: tl.constexpr,
+    QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
+):
+    row = tl.program_id(0) + wait_for_producer(CHAINED)
+    head, lane = tl.arange(0, BLOCK // SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    inside, slot = head < WIDTH // SIZE, head * (KV_SPLITS * TOKENS) + row
+    wide = tl.load(parts + slot * SIZE + lane, inside, 0.0).to(tl.float32)
+    if KV_SPLITS > 1:
+        seen = tl.load(log_sums + slot, inside, 0.0)
+        for split in tl.static_range(1, KV_SPLITS):
+            part = tl.load(parts + (slot + split * TOKENS) * SIZE + lane, inside, 0.0).to(tl.float32)
+            own = tl.load(log_sums + slot + split * TOKENS, inside, 0.0)
+            wide += (part - wide) * tl.sigmoid(own - seen)
+            seen = tl.maximum(seen, own) + tl.log(1.0 + tl.exp(-tl.abs(own - seen)))
+    store_row(out, out_scale, row, head * SIZE + lane, wide, WIDTH, QUANTISE)
+
+
+def activate(product: Product, gelu: bool = False, quantise: bool = False) -> Rows:
+    tokens, width = product.raw.shape
+    rows, front = _new_rows(product.raw, tokens, width, quantise), power_of_two(width + 1) // 2
+    launch(
+        chained_activate, (tokens,), *_operands(product), rows[0], rows[-1],
+        WIDTH=width, FRONT=front, BACK=power_of_two(max(width - front, 16)),
+        SCALED=product.scale is not None, GELU=gelu, QUANTISE=quantise, num_warps=8 if width > 4096 else 2,
+    )
+    return rows
+
+
+def add_norm(
+    x: Tensor, delta: Product | None, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float, quantise: bool
+) -> tuple[Tensor, Rows]:
+    tokens, width = x.shape
+    total, rows = x if delta is None else torch.empty_like(x), _new_rows(x, tokens, width, quantise)
+    launch(
+        chained_add_norm, (tokens,), x, *_operands(delta or Product(x)), gain if gate is None else gate, gain, shift,
+        total, rows[0], rows[-1],
+        WIDTH=width, BLOCK=power_of_two(width), EPS=eps, ADD=delta is not None,
+        SCALED=delta is not None and delta.scale is not None, GATED=gate is not None, QUANTISE=quantise,
+    )
+    return total, rows
+
+
+def rms_norm(product: Product, weight: Tensor, eps: float) -> Tensor:
+    (tokens, width), out = product.raw.shape, torch.empty_like(product.raw)
+    launch(
+        chained_rms_norm, (tokens,), *_operands(product), weight, out,
+        WIDTH=width, BLOCK=power_of_two(width), EPS=eps, SCALED=product.scale is not None,
+    )
+    return out
+
+
+def split_heads(
+    qkv: Product, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    (heads, capacity, size), tokens = keys.shape, len(rotary)
+    queries = keys.new_empty(heads, tokens, size)
+    launch(
+        chained_split_heads, (tokens,), *_operands(qkv), q_weight, k_weight, rotary, queries, keys, values,
+        WIDTH=heads * size, BLOCK=power_of_two(heads * size), SIZE=size, TOKENS=tokens, CAPACITY=capacity,
+        EPS=eps, SCALED=qkv.scale is not None,
+    )
+    return queries
+
+
+def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
+    heads, kv_splits, tokens, size = parts.shape
+    rows = _new_rows(parts, tokens, heads * size, quantise)
+    launch(
+        chained_merge_heads, (tokens,), parts, parts if log_sums is None else log_sums, rows[0], rows[-1],
+        WIDTH=heads * size, BLOCK=power_of_two(heads * size), SIZE=size, TOKENS=tokens, KV_SPLITS=kv_splits,
+        QUANTISE=quantise,
+    )
+    return rows
+# fmt: on
+
+
+def _operands(product: Product) -> list[Tensor]:
+    """A kernel takes a pointer for each operand, and ignores those that its constants leave out."""
+    return [product.raw if operand is None else operand for operand in product]
+
+
+def _new_rows(like: Tensor, tokens: int, width: int, quantise: bool) -> Rows:
+    if not quantise:
+        return (like.new_empty(tokens, width),)
+    return like.new_empty(tokens, width, dtype=torch.float8_e4m3fn), like.new_empty(tokens, dtype=torch.float32)

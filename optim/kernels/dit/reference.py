@@ -1,0 +1,83 @@
+"""What each kernel of a diffusion transformer's block computes, in plain torch. These also run on a CPU.
+
+Every kernel sits between two matrix products and sees whole rows. So it can finish the product before it, and
+quantise for the one after it, with a scale for each row and no pass of its own over memory.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E4M3_MAX = 448.0
+
+Rows = tuple[Tensor, ...]
+"""A linear's input: `(values,)`, or `(E4M3 values, a scale for each row)`."""
+
+
+class Product(NamedTuple):
+    """A linear's output. After an FP8 product, it is still to be multiplied by `scale` and have `bias` added."""
+
+    raw: Tensor
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
+def activate(product: Product, gelu: bool = False, quantise: bool = False) -> Rows:
+    wide = _finished(product)
+    return _rows(F.gelu(wide, approximate="tanh") if gelu else wide, product.raw.dtype, quantise)
+
+
+def add_norm(
+    x: Tensor, delta: Product | None, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float, quantise: bool
+) -> tuple[Tensor, Rows]:
+    """The residual `x + gate * delta`, and its LayerNorm times `gain` plus `shift`."""
+    if delta is not None:
+        x = (x.float() + _finished(delta) * (1 if gate is None else gate.float())).to(x.dtype)
+    return x, _rows(F.layer_norm(x.float(), gain.shape, gain.float(), shift.float(), eps), x.dtype, quantise)
+
+
+def rms_norm(product: Product, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(_finished(product), weight.shape, weight.float(), eps).to(product.raw.dtype)
+
+
+def split_heads(
+    qkv: Product, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """Norm and rotate Q and K, put K and V at the front of the caches, and return Q. All are [heads, tokens, size]."""
+    heads, _, size = keys.shape
+    q, k, v = _finished(qkv).chunk(3, dim=-1)
+    q, k = F.rms_norm(q, q_weight.shape, q_weight.float(), eps), F.rms_norm(k, k_weight.shape, k_weight.float(), eps)
+    q, k, v = (part.unflatten(-1, (heads, size)).transpose(0, 1) for part in (q, k, v))
+    keys[:, : len(rotary)], values[:, : len(rotary)] = rotate(k, rotary), v
+    return rotate(q, rotary).to(keys.dtype).contiguous()
+
+
+def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
+    """Join attention over KV splits: [heads, kv_splits, tokens, size], weighed by [heads, kv_splits, tokens]."""
+    wide = parts.float() if log_sums is None else parts.float() * log_sums.softmax(1)[..., None]
+    return _rows(wide.sum(1).transpose(0, 1).flatten(1), parts.dtype, quantise)
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """Rotate adjacent pairs of `x` [..., tokens, size] by `rotary` [tokens, size / 2, (cos, sin)], in float32."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if not torch.compiler.is_exporting():  # one kernel, but Inductor cannot fuse complex numbers
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotary)).flatten(-2)
+    (a, b), (cos, sin) = pairs.unbind(-1), rotary.unbind(-1)
+    return torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)
+
+
+def _finished(product: Product) -> Tensor:
+    raw, scale, bias = product
+    return raw.float() if scale is None or bias is None else raw.float() * scale[:, None] + bias.float()
+
+
+def _rows(wide: Tensor, dtype: torch.dtype, quantise: bool) -> Rows:
+    if not quantise:
+        return (wide.to(dtype),)
+    scale = wide.abs().amax(-1).clamp_min(1e-20) / E4M3_MAX
+    return (wide / scale[:, None]).to(torch.float8_e4m3fn), scale

@@ -1,0 +1,1 @@
+"""A static-shape decoder and the parts around it, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""What ran, how fast, and how faithfully."""

@@ -1,0 +1,111 @@
+"""Released import paths and names, which go on working from where the code now lives."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Each released module, and the modules that now hold its names.
+MODULES = {
+    "ab": "measure.ab",
+    "compiler": "aot.compiler",
+    "cuda_graph": "graphs.driver",
+    "decoder": "layers.decoder",
+    "fidelity": "measure.fidelity",
+    "fingerprint": "aot.key",
+    "fused_decoder": "fusion.decoder",
+    "fused_prefill": "fusion.prefill",
+    "fused_stock": "fusion.stock",
+    "graphs": "graphs.graphed",
+    "kernels.add_norm": "kernels.decode.add_norm",
+    "kernels.add_norm_reference": "kernels.decode.add_norm_reference",
+    "kernels.attention": "kernels.decode.attention",
+    "kernels.causal": "kernels.codec.gpu",
+    "kernels.causal_reference": "kernels.codec.reference",
+    "kernels.dit": "kernels.dit.gpu",
+    "kernels.dit_reference": "kernels.dit.reference",
+    "kernels.gpu": "kernels.decode.gpu",
+    "kernels.lookup": "kernels.decode.lookup",
+    "kernels.matvec": "kernels.decode.matvec",
+    "kernels.reference": "kernels.decode.reference",
+    "kernels.sampler": "kernels.decode.sampler",
+    "loader": "aot.loader",
+    "quantise": "quantisation.weight_only",
+    "residual": "fusion.residual",
+    "rope": "layers.rope",
+    "rows": "layers.embeddings",
+    "sampling": "layers.sampling",
+    "store": "aot.store",
+    "tally": "measure.tally",
+    "w8a8": "quantisation.w8a8",
+}
+NAMES = {
+    "chained_restrain": "chained_penalties",
+    "chained_turn_rows": "chained_rotary_prefill",
+    "load_turn": "load_rotary",
+    "restrain": "apply_penalties",
+    "turn_head": "rotary_head",
+    "turn_rows": "rotary_prefill",
+}
+
+
+class Moved:
+    """An import hook for one package's tables. It comes last, so it is asked only for modules that have no file."""
+
+    def __init__(self, package: str, modules: Mapping[str, str], names: Mapping[str, str]) -> None:
+        self.homes = {
+            f"{package}.{old}": [f"{package}.{new}" for new in homes.split()] for old, homes in modules.items()
+        }
+        self.names = names
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in self.homes else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Alias(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = self.getter(module.__name__)
+
+    def locate(self, module: str, name: str) -> tuple[ModuleType, str] | None:
+        """The module that now holds a released name, and what it is called there."""
+        for home in map(import_module, self.homes.get(module, ())):
+            for called in (name, self.names.get(name, name)):
+                if called in vars(home):
+                    return home, called
+        return None
+
+    def getter(self, module: str) -> Callable[[str], Any]:
+        """The `__getattr__` of a released module. One that still has a file sets this itself."""
+
+        def get(name: str) -> Any:
+            if f"{module}.{name}" in self.homes:
+                return import_module(f"{module}.{name}")
+            if name == "__all__" and module in self.homes:
+                held = (vars(import_module(home)) for home in self.homes[module])
+                every = {each for names in held for each in names.get("__all__", names) if not each.startswith("_")}
+                return sorted(every | {old for old, new in self.names.items() if new in every})
+            if not name.startswith("__") and (found := self.locate(module, name)):
+                return getattr(*found)
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+        return get
+
+
+class _Alias(ModuleType):
+    """Setting a name sets it where it lives, so that patching a released module still has its effect."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("__") or isinstance(value, _Alias)
+        if not own and (found := self.__spec__.loader.locate(self.__name__, name)):  # type: ignore[union-attr]
+            setattr(*found, value)
+        else:
+            super().__setattr__(name, value)
+
+
+MOVED = Moved("optim", MODULES, NAMES)
+sys.meta_path.append(MOVED)

@@ -1,0 +1,70 @@
+"""The `fp8` switch for linears that take thousands of rows at once: weights and activations are both E4M3."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from optim import hardware
+from optim.clone import M, clone
+from optim.kernels.dit import reference as dit_reference
+from optim.kernels.dit.reference import E4M3_MAX, Product, Rows
+from optim.measure import tally
+
+
+def row_kernels(x: Tensor) -> ModuleType:
+    """The module that has the functions of `reference` for the device of `x`."""
+    return import_module("optim.kernels.dit.gpu") if x.is_cuda else dit_reference
+
+
+class W8A8Linear(nn.Module):
+    """The product is per-tensor, the form that every FP8 GPU supports.
+
+    Each row of activations still has a scale of its own, which is applied to the result. So one outlying token
+    costs the others nothing, and no pass over the whole tensor is needed to find its maximum.
+    """
+
+    weight: Tensor
+    scale: Tensor
+    one: Tensor
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight = linear.weight.detach()
+        scale = weight.abs().amax().float().clamp_min(1e-20) / E4M3_MAX
+        self.register_buffer("weight", (weight.float() / scale).to(torch.float8_e4m3fn))
+        self.register_buffer("scale", scale)
+        self.register_buffer("one", torch.ones_like(scale))
+        self.bias = nn.Parameter(weight.new_zeros(len(weight)), False) if linear.bias is None else linear.bias
+
+    def product(self, rows: Rows) -> Product:
+        """For a caller whose own kernels quantise the input and finish the output."""
+        tally.count("fp8")
+        (values, row_scale), dtype = rows, self.bias.dtype
+        if values.is_cuda:
+            raw = torch._scaled_mm(values, self.weight.t(), self.one, self.scale, out_dtype=dtype, use_fast_accum=True)
+        else:
+            raw = (values.float() @ self.weight.float().t() * self.scale).to(dtype)
+        return Product(raw, row_scale, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Inductor can fuse the reference into its neighbours, which it cannot do with a kernel.
+        run = dit_reference if torch.compiler.is_exporting() else row_kernels(x)
+        rows = run.activate(Product(x.reshape(-1, x.shape[-1]).contiguous()), quantise=True)
+        return run.activate(self.product(rows))[0].view(*x.shape[:-1], -1)
+
+
+def w8a8(model: M, where: Callable[[str, nn.Linear], bool]) -> M:
+    """A clone of `model` with a `W8A8Linear` for each linear for which `where(name, linear)` holds."""
+    if reason := hardware.fp8_obstacle(hardware.device_of(model)):
+        raise hardware.Unavailable(reason)
+    result = clone(
+        model, lambda name, part: W8A8Linear(part) if type(part) is nn.Linear and where(name, part) else None
+    )
+    if not any(isinstance(part, W8A8Linear) for part in result.modules()):
+        raise ValueError(f"w8a8 matched no nn.Linear in {type(model).__name__}.")
+    return result

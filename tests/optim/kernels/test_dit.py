@@ -1,0 +1,123 @@
+"""The block's Triton kernels against their references: on a GPU, in Triton's interpreter, and cross-compiled."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from optim.kernels.dit import reference
+from optim.kernels.dit.reference import Product
+from optim.quantisation.w8a8 import W8A8Linear
+from tests.helpers import ROOT, randomised, relative_error
+
+triton = pytest.importorskip("triton")
+from optim.kernels.dit import gpu as dit  # noqa: E402
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# The interpreter rounds BF16 wrongly, so float16 stands in for it there.
+PLACES = [("cpu", torch.float32), ("cpu", torch.float16)]
+if not INTERPRETED:
+    PLACES = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float8_e4m3fn: "*fp8e4nv"}
+
+
+def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
+    """Every form of every kernel, on the same random input at each call. Each result is a tuple of tensors."""
+    generator, width = torch.Generator().manual_seed(1), heads * size
+
+    def random(*shape, dtype=like.dtype):
+        return torch.randn(shape, generator=generator).to(like.device, dtype)
+
+    def product(columns):
+        finishing = (random(tokens, dtype=torch.float32).exp(), random(columns)) if fp8 else ()
+        return Product(random(tokens, columns), *finishing)
+
+    found = {
+        "gelu": run.activate(product(wide), gelu=True, quantise=fp8),
+        "finish": run.activate(product(128)),
+        "rms": (run.rms_norm(product(width), random(width), 1e-6),),
+        "whole": run.merge_heads(random(heads, 1, tokens, size), None, fp8),
+        "kv_splits": run.merge_heads(
+            random(heads, 3, tokens, size), 3 * random(heads, 3, tokens, dtype=torch.float32), fp8
+        ),
+    }
+    for name, delta, gate in (
+        ("first", None, None),
+        ("plain", product(width), None),
+        ("gated", product(width), random(width)),
+    ):
+        total, found[name] = run.add_norm(
+            random(tokens, width) + 2, delta, gate, random(width), random(width), 1e-6, fp8
+        )
+        found[f"{name} total"] = (total,)
+    keys, values = random(heads, 4 * tokens, size), random(heads, 4 * tokens, size)
+    rotary = random(tokens, size // 2, 2, dtype=torch.float32)
+    queries = run.split_heads(product(3 * width), random(width), random(width), 1e-6, rotary, keys, values)
+    return {**found, "queries": (queries,), "keys": (keys,), "values": (values,)}
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("place", PLACES, ids=str)
+def test_kernels_match_their_references(place, fp8):
+    like = torch.empty(0, device=place[0], dtype=place[1])
+    sizes = {} if INTERPRETED else {"heads": 12, "size": 128, "wide": 8960}
+    found, expected = exercise(dit, like, fp8, **sizes), exercise(reference, like.cpu(), fp8, **sizes)
+    for name, (values, *scale) in found.items():
+        assert values.dtype == expected[name][0].dtype, name
+        error = relative_error(values.cpu(), expected[name][0])
+        if scale:
+            assert relative_error(scale[0].cpu(), expected[name][1]) < TOLERANCE[like.dtype], name
+        if scale and INTERPRETED:  # its rounding to E4M3 loses the carry into the exponent, so a few values are halved
+            assert (values.float() == expected[name][0].float()).float().mean() > 0.9, name
+        else:
+            assert error < (1e-2 if scale else TOLERANCE[like.dtype]), name
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is that run")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "match_their_references"]
+    run = subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert "4 passed" in run.stdout, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("architecture", [90, 120])
+def test_full_size_kernels_compile_and_touch_no_output_before_their_wait(architecture, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    built = {}
+
+    def launch(kernel, grid, *tensors, num_warps=4, **constants):
+        constants["CHAINED"] = True
+        signature = dict(zip(kernel.arg_names, (POINTERS[tensor.dtype] for tensor in tensors), strict=False))
+        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(tensors))}
+        source = ASTSource(kernel, {**signature, **dict.fromkeys(constants, "constexpr")}, constants, aligned)
+        compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": num_warps})
+        assert "st.global" not in compiled.asm["ptx"].split("griddepcontrol.wait")[0]
+        built[kernel.fn.__name__] = compiled.asm["cubin"]
+
+    monkeypatch.setattr(dit, "launch", launch)
+    exercise(dit, torch.empty(0, dtype=torch.bfloat16), True, heads=12, size=128, wide=8960)
+    assert len(built) == 5
+    assert all(built.values())
+
+
+def test_attention_merged_from_shares_equals_attention_over_all_the_keys():
+    q, keys, values = torch.randn(3, 5, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, 8)
+    scores = q[:, None] @ keys.mT / 8**0.5
+    (merged,) = reference.merge_heads(scores.softmax(-1) @ values, scores.logsumexp(-1), False)
+    whole = F.scaled_dot_product_attention(q, keys.flatten(1, 2), values.flatten(1, 2))
+    assert relative_error(merged, whole.transpose(0, 1).flatten(1)) < 1e-5
+
+
+def test_an_outlying_token_costs_the_other_rows_of_an_fp8_linear_nothing(device):
+    linear, x = randomised(nn.Linear(256, 128)).to(device, torch.bfloat16), torch.randn(64, 256).to(device).bfloat16()
+    x[0] *= 1e6
+    found, expected = W8A8Linear(linear)(x), linear(x)
+    assert 0.005 < relative_error(found[1:], expected[1:]) < 0.05
+    assert relative_error(found[0], expected[0]) < 0.06

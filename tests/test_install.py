@@ -1,0 +1,62 @@
+"""The project as a package, away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from urllib.request import urlopen
+
+import pytest
+
+from tests.app import serving
+from tests.helpers import ROOT
+
+pytest.importorskip("gradio")
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_text_and_serves(source, tmp_path):
+    if source == "wheel":
+        pip("wheel", ROOT, "--wheel-dir", tmp_path)
+        pip("install", *tmp_path.glob("*.whl"), "--target", tmp_path / "site")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        pip("install", f"git+{ROOT.as_uri()}", "--target", tmp_path / "site")
+    else:
+        pytest.skip("needs a git checkout")
+    script, site = tmp_path / "site" / "bin" / "zerostream", {"PYTHONPATH": str(tmp_path / "site")}
+
+    command = [
+        sys.executable,
+        script,
+        "text",
+        "Hi",
+        "--model",
+        "seeded-tiny",
+        "--use",
+        "fp8",
+        "--max-tokens",
+        "3",
+        "--json",
+    ]
+    printed = subprocess.run(
+        command, cwd=tmp_path, env={**os.environ, **site}, stdout=subprocess.PIPE, check=True
+    ).stdout
+    assert json.loads(printed)["engaged"] == ["fp8"]
+    with serving([script, "serve", "--models", "text=seeded-tiny"], tmp_path, cwd=tmp_path, **site) as url:
+        page = urlopen(f"{url}/config").read().decode()
+    assert "zs-live" in page
+    assert "Recorded, not live" in page
+
+
+def test_the_spaces_requirements_are_the_packages_less_what_the_platform_adds():
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    assert sorted(listed) == sorted(line for line in wanted if not line.startswith(("gradio", "spaces", "pydantic")))
+    (gradio,) = (line for line in wanted if line.startswith("gradio"))
+    assert f"\nsdk_version: {gradio.partition('==')[2]}\n" in (ROOT / "README.md").read_text()

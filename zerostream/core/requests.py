@@ -1,0 +1,61 @@
+"""A checked request, and the checks that every workload shares."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from optim import Sampling
+from zerostream.core.errors import RequestError
+
+MAX_SEED = 2**53 - 1  # what a browser's numbers hold exactly
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Checked input. It is plain data, because it is pickled on its way to the GPU."""
+
+    seed: int
+    max_steps: int
+    fixed_length: bool = False
+    """Take exactly `max_steps`, never drawing the end token. For timing."""
+
+
+def checked_text(text: object, what: str, limit: int) -> str:
+    if not isinstance(text, str) or not text.replace("\ufeff", "").strip():
+        raise RequestError(f"The {what} is empty.")
+    if len(text) > limit:
+        raise RequestError(f"The {what} is too long: {len(text):,} characters, and the limit is {limit:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The {what} is not valid Unicode at character {error.start + 1}.") from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def checked_count(value: object, what: str, lowest: int = 1, highest: int = MAX_SEED) -> int:
+    if not isinstance(value, int | float) or not lowest <= value <= highest or value % 1:
+        raise RequestError(f"{what} must be a whole number from {lowest} to {highest:,}, not {value}.")
+    return int(value)
+
+
+def checked_seed(seed: object) -> int:
+    """None draws one. That happens here, in the web process, as forked workers all share one random state."""
+    return secrets.randbelow(2**31) if seed is None else checked_count(seed, "The seed", lowest=0)
+
+
+def checked_sampling(defaults: Sampling, **given: Any) -> Sampling:
+    with as_request_error():
+        return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+
+
+@contextmanager
+def as_request_error() -> Iterator[None]:
+    """`optim` reports a bad setting as a ValueError."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise RequestError(str(error)) from error

@@ -1,0 +1,75 @@
+"""The contract between a workload and the worker.
+
+A `Workload` lives in the web process: it checks requests and holds weights on the host.
+Its `Engine` lives in the worker: it owns GPU state, and turns one request at a time into chunks.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from optim import Options, Store
+from zerostream.core.engine import Engine
+from zerostream.core.requests import Request
+
+
+class Workload(ABC):
+    name: ClassVar[str]
+    step_name: ClassVar[str]
+    """What one step makes: a frame, a token."""
+    step_seconds: ClassVar[float | None] = None
+    """How long one step's output plays, where it does."""
+    inapplicable: ClassVar[Mapping[str, str]] = {}
+    """The switches that mean nothing here, each with the reason."""
+    off_by_default: ClassVar[Mapping[str, str]] = {}
+    """The switches that work here but slow the others down, each with a sentence that says so."""
+    fidelity_steps: ClassVar[int] = 128
+    """How many steps a comparison teacher-forces, if its budget allows."""
+    step_functions: ClassVar[tuple[str, ...]]
+    """The names of the `Graphed` functions that run once a step, whose kernel launches a comparison counts."""
+    intelligibility: ClassVar[str | None] = None
+    """If a comparison can also judge each arm's output, a line that says how."""
+
+    model: str
+    weights: str
+    """`trained` or `seeded`. Known once `load` has run."""
+
+    @abstractmethod
+    def request(self, *args: Any, **kwargs: Any) -> Request:
+        """Check a user's input. Its parameters are also the command's flags and the API's arguments."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Bring the weights into host memory, once."""
+
+    @abstractmethod
+    def start(self, device: torch.device, dtype: torch.dtype, store: Store) -> Engine:
+        """Put the loaded model on `device`."""
+
+    @abstractmethod
+    def join(self, chunks: Sequence[Any]) -> str | bytes:
+        """The whole output: text, or the content of a media file."""
+
+    @abstractmethod
+    def example(self) -> Request:
+        """A short request that goes through every compiled block and kernel, to build them ahead of visitors."""
+
+    @abstractmethod
+    def gpu_seconds(self, request: Any, options: Options) -> float:
+        """A generous estimate of the GPU time that `request` needs, on a cold worker that has nothing to compile."""
+
+    def serving(self, request: Any) -> Workload:
+        """The workload that runs `request`. One that offers several models returns the chosen one."""
+        return self
+
+    def offered(self) -> Sequence[Workload]:
+        """Everything that `serving` can return."""
+        return [self]
+
+    def rates(self, steps: int, seconds: float) -> dict[str, float]:
+        """This workload's own speed figures for the receipt."""
+        return {}

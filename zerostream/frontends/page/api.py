@@ -1,0 +1,129 @@
+"""The named endpoints. Each takes the parameters of its workload's `request` method, then some of its own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import gradio as gr
+from gradio.utils import get_function_description
+
+from optim import SWITCHES, Options
+from zerostream.compare import Ablate, Ablation, Compare
+from zerostream.compare.budget import DEFAULT_SECONDS
+from zerostream.compare.jobs import applicable
+from zerostream.core.errors import RequestError
+from zerostream.core.events import Delivery
+from zerostream.core.requests import Request, as_request_error
+from zerostream.frontends.page.files import served
+from zerostream.frontends.page.gpu_call import GpuCall, checking, events
+from zerostream.frontends.page.streaming import messages
+from zerostream.frontends.page.study_panels import MAX_BUDGET
+from zerostream.frontends.page.tab import Tab
+from zerostream.serving.jobs import Stream
+from zerostream.serving.runner import default_options
+
+_SET = f"all, none, or a comma-separated list of {', '.join(SWITCHES)}"
+OWN_ARGUMENTS = {
+    "use": f"The switches: {_SET}.",
+    "a": f"The first set of switches: {_SET}.",
+    "b": "The second set of switches.",
+    "budget": f"The seconds to fit into, at most {MAX_BUDGET}.",
+    "exhaustive": "Measure every combination, not only each switch added and removed.",
+    "intelligibility": "Also transcribe each arm's output, and give its word error rate.",
+}
+
+
+def build(tab: Tab, gpu: GpuCall) -> None:
+    workload, name = tab.workload, tab.workload.name
+    usual = str(tab.presets.use or default_options(workload))
+
+    def stream_job(request: Request, use: str = usual) -> Stream:
+        return Stream(name, request, _switches(use))
+
+    def compare_job(request: Request, a: str = "none", b: str = "all", budget: float = DEFAULT_SECONDS) -> Compare:
+        return Compare(name, request, _switches(a), _switches(b), _budget(budget))
+
+    def scored_job(
+        request: Request,
+        a: str = "none",
+        b: str = "all",
+        budget: float = DEFAULT_SECONDS,
+        intelligibility: bool = False,
+    ) -> Compare:
+        return replace(compare_job(request, a, b, budget), intelligibility=bool(intelligibility))
+
+    def ablate_job(
+        request: Request, use: str = "all", exhaustive: bool = False, budget: float = DEFAULT_SECONDS
+    ) -> Ablate:
+        return Ablate(name, request, applicable(_switches(use), workload), exhaustive, _budget(budget))
+
+    def whole(job: Stream) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Returns the whole output and the receipt."""
+        *happened, receipt = events(gpu, job)
+        output: Any = workload.join([event.chunk for event in happened if isinstance(event, Delivery)])
+        if tab.file_suffix:
+            file = name + tab.file_suffix
+            output = gr.FileData(path=served(output, file), orig_name=file).model_dump()
+        yield output, receipt.to_json()
+
+    def stream(job: Stream) -> Iterator[dict[str, Any]]:
+        """Yields messages of type status, chunk and, last, receipt."""
+        yield from messages(tab, gpu, job)
+
+    def compare(job: Compare) -> Iterator[dict[str, Any]]:
+        """Times the switches `a` against the switches `b`, and returns the report."""
+        *_, report = events(gpu, job)
+        yield report.to_json()
+
+    def ablate(job: Ablate) -> Iterator[dict[str, Any]]:
+        """Measures what each switch in `use` is worth. Yields the report after each round; the last is complete."""
+        yield from (event.to_json() for event in events(gpu, job) if isinstance(event, Ablation))
+
+    output_type = gr.FileData if tab.file_suffix else str
+    _publish(name, tab.api_request, stream_job, whole, tuple[output_type, dict])  # type: ignore[valid-type]
+    _publish(f"{name}_stream", tab.api_request, stream_job, stream, dict)
+    _publish(f"compare_{name}", tab.api_request, scored_job if workload.intelligibility else compare_job, compare, dict)
+    _publish(f"ablate_{name}", tab.api_request, ablate_job, ablate, dict)
+    tab.add_endpoints()
+
+
+def _publish(
+    name: str,
+    check: Callable[..., Request],
+    make_job: Callable[..., Any],
+    serve: Callable[[Any], Iterator[Any]],
+    returns: Any,
+) -> None:
+    shared = list(inspect.signature(check, eval_str=True).parameters.values())
+    own = list(inspect.signature(make_job, eval_str=True).parameters.values())[1:]
+    parameters = [parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD) for parameter in shared + own]
+
+    def endpoint(*values: Any) -> Iterator[Any]:
+        with checking():
+            request = check(**{parameter.name: value for parameter, value in zip(shared, values, strict=False)})
+            job = make_job(request, *values[len(shared) :])
+        yield from serve(job)
+
+    described = {**get_function_description(check)[1], **OWN_ARGUMENTS}
+    lines = "".join(f"\n    {parameter.name}: {described.get(parameter.name, '')}" for parameter in parameters)
+    endpoint.__name__, endpoint.__doc__ = (
+        name,
+        f"{name.replace('_', ' ').capitalize()}. {serve.__doc__}\n\nArgs:{lines}",
+    )
+    endpoint.__signature__ = inspect.Signature(parameters, return_annotation=returns)  # type: ignore[attr-defined]
+    endpoint.__annotations__ = {**{parameter.name: parameter.annotation for parameter in parameters}, "return": returns}
+    gr.api(endpoint, api_name=name)
+
+
+def _switches(names: str) -> Options:
+    with as_request_error():
+        return Options.parse(names)
+
+
+def _budget(seconds: float) -> float:
+    if isinstance(seconds, int | float) and seconds > MAX_BUDGET:
+        raise RequestError(f"The budget is too large: the limit here is {MAX_BUDGET} seconds.")
+    return seconds

@@ -1,0 +1,167 @@
+"""The speech tab's inputs. Which of them show depends on the chosen model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from zerostream.frontends.page.files import served
+from zerostream.frontends.page.gpu_call import checking
+from zerostream.frontends.page.speech_api import VOICE_FILE, recording
+from zerostream.frontends.page.tab import Fields
+from zerostream.workloads.speech import transcription
+from zerostream.workloads.speech.cloning.clip import MAX_SECONDS, MIN_SECONDS, read_clip
+from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET
+from zerostream.workloads.speech.router import Router
+from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, read_text
+
+MODES = {PRESET: "Preset", DESIGN: "Design", CLONE: "Clone"}
+RECORDED, SAVED = "A recording", "A saved voice"
+CONSENT = '<p class="zs-consent">Clone only voices that you have the right to use.</p>'
+PRIVATE: dict[str, Any] = {"api_visibility": "private"}
+
+EXAMPLES = {
+    "Greeting": ["Hello! You are hearing this sentence while the rest of it is still being made.", "aiden", "english"],
+    "Story": [
+        "The lighthouse keeper counted the ships each night. One evening there was one too many, "
+        "and it carried no lights at all.",
+        "ryan",
+        "english",
+    ],
+    "中文": ["今天天气很好，我们一起去公园散步吧。", "vivian", "chinese"],
+    "日本語": ["おはようございます。今日も一日がんばりましょう。", "ono_anna", "japanese"],
+    "Français": ["Bonjour à tous, le train pour Lyon partira dans cinq minutes.", "serena", "french"],
+}
+DESIGNS = {
+    "Old sailor": [
+        "Mind the rocks, lad. They have sunk better ships.",
+        "A hoarse old man, slow and amused.",
+        "english",
+    ],
+    "Newsreader": ["Good evening. Here are tonight's headlines.", "A clear, brisk woman in her thirties.", "english"],
+}
+
+
+def build(router: Router) -> Fields:
+    names = {router.label(name): name for name in router.names}
+    models = {label: router.open(name) for label, name in names.items()}
+    first = next(iter(models))
+    presets = next((speech for speech in models.values() if speech.config.mode == PRESET), models[first])
+    modes = [(title, mode) for mode, title in MODES.items() if any(m.config.mode == mode for m in models.values())]
+
+    def looks(label: str) -> list[dict[str, Any]]:
+        """For a model, the settings of `changing` below."""
+        speech, config = models[label], models[label].config
+        # When no model is trained, the whole tab already says so.
+        noted = speech.weights == "seeded" and router.weights == "trained"
+        return [
+            {"value": config.mode},
+            {"value": _timing_only(router.causes.get(names[label])), "visible": noted},
+            {"visible": config.mode == PRESET},
+            {"visible": config.mode == PRESET and config.takes_instructions},
+            *({"visible": config.mode == mode} for mode in MODES),
+        ]
+
+    start = looks(first)
+    with gr.Group(visible=len(models) > 1):
+        mode = gr.Radio(modes, label="Voice", **start[0])
+        choices = [(name + " · timing only" * (speech.weights == "seeded"), name) for name, speech in models.items()]
+        model = gr.Dropdown(choices, value=first, label="Model", filterable=False)
+    notice = gr.HTML(apply_default_css=False, **start[1])
+    text = gr.Textbox(
+        label="Text", lines=4, max_lines=10, placeholder=f"What to say, in up to {MAX_CHARACTERS:,} characters"
+    )
+    opener = gr.UploadButton("Open a text file", size="sm")
+    with gr.Row():
+        # An example resets the inputs that it fills to their first looks, so it is the columns that hide.
+        with gr.Column(min_width=140, **start[2]) as speaker_part:
+            speakers = _titled(presets.config.speakers)
+            speaker = gr.Dropdown(speakers, value=presets.default_speaker or None, label="Speaker")
+        with gr.Column(min_width=140):
+            language = gr.Dropdown(_titled(["auto", *presets.config.languages]), value="auto", label="Language")
+    instruct = gr.Textbox(label="Instruction", placeholder="Whisper it, slowly", **start[3])
+    with gr.Column(**start[4]) as preset_part:
+        examples = {label: row for label, row in EXAMPLES.items() if row[1] in presets.config.speakers}
+        _examples(examples, [text, speaker, language])
+    with gr.Column(**start[5]) as design_part:
+        described = gr.Textbox(label="Description of the voice", lines=2, placeholder="A warm, low voice, unhurried")
+        _examples(DESIGNS, [text, described, language])
+    with gr.Column(**start[6]) as clone_part:
+        cloning = _cloning(router, model)
+
+    def first_of(chosen: str) -> str:
+        return next(label for label, speech in models.items() if speech.config.mode == chosen)
+
+    changing = [mode, notice, speaker_part, instruct, preset_part, design_part, clone_part]
+    quiet = {"show_progress": "hidden", "queue": False, **PRIVATE}
+    mode.input(first_of, mode, model, **quiet)
+    model.change(lambda label: [gr.update(**look) for look in looks(label)], model, changing, **quiet)
+    opener.upload(_read, opener, text, **PRIVATE)
+    fields: Fields = {"model": model, "text": text, "speaker": speaker, "language": language, "instruct": instruct}
+    return {**fields, "description": described, **cloning}
+
+
+def _cloning(router: Router, model: gr.Dropdown) -> Fields:
+    gr.HTML(CONSENT, apply_default_css=False)
+    source = gr.Radio([RECORDED, SAVED], value=RECORDED, label="Clone from")
+    with gr.Column() as recorded:
+        reference = gr.Audio(
+            sources=["upload", "microphone"],
+            type="filepath",
+            buttons=["download"],
+            label=f"Recording, {MIN_SECONDS} to {MAX_SECONDS} seconds",
+            elem_id="speech-reference",
+        )
+        words = gr.Textbox(label="Transcript", lines=2, info="Optional. The exact words make the clone closer.")
+        with gr.Row():
+            listen = gr.Button("Fill in with Whisper", size="sm", min_width=120)
+            keep = gr.Button("Save this voice", size="sm", min_width=120)
+        download = gr.DownloadButton("Download the voice", size="sm", variant="primary", visible=False)
+    voice = gr.File(label="Saved voice", file_types=[".safetensors"], visible=False, elem_id="speech-voice")
+
+    def transcribe(file: str | None) -> str:
+        with checking():
+            return transcription.transcribe(read_clip(recording(file)))
+
+    def save(file: str | None, transcript: str, label: str) -> gr.DownloadButton:
+        with checking():
+            content = router.clone(recording(file), transcript, label).dumps()
+        return gr.DownloadButton(value=served(content, VOICE_FILE), visible=True)
+
+    def show(chosen: str) -> list[Any]:
+        return [gr.update(visible=chosen == RECORDED), gr.update(visible=chosen == SAVED)]
+
+    quiet = {"show_progress": "hidden", "queue": False, **PRIVATE}
+    source.change(show, source, [recorded, voice], **quiet)
+    listen.click(transcribe, reference, words, concurrency_limit=1, **PRIVATE)
+    keep.click(save, [reference, words, model], download, concurrency_limit=1, show_progress_on=words, **PRIVATE)
+    # The file on offer is of the inputs as they were.
+    gr.on([reference.change, words.change, model.change], lambda: gr.update(visible=False), None, download, **quiet)
+    return {"source": source, "reference": reference, "reference_text": words, "voice": voice}
+
+
+def _read(file: str) -> str:
+    """The file goes into the box, so that the user sees what will be said."""
+    with checking():
+        text = read_text(recording(file))
+        checked_words(text, "text", MAX_CHARACTERS)
+    return text
+
+
+def _examples(rows: dict[str, list[str]], inputs: list[Any]) -> None:
+    if rows:
+        gr.Examples(list(rows.values()), inputs, example_labels=list(rows), cache_examples=False, **PRIVATE)
+
+
+def _timing_only(cause: str | None) -> str:
+    return (
+        f'<p class="zs-model-notice"><b>Timing only.</b> {escape(cause or "")} This model runs on seeded random '
+        "weights: the speed is real, the output is noise.</p>"
+    )
+
+
+def _titled(names: Iterable[str]) -> list[tuple[str, str]]:
+    return [(name.replace("_", " ").title(), name) for name in names]

@@ -1,0 +1,97 @@
+"""The video tab."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import gradio as gr
+
+from zerostream.core.errors import RequestError
+from zerostream.core.requests import Request
+from zerostream.frontends.page.tab import Fields, Tab
+from zerostream.workloads.video import Video
+from zerostream.workloads.video.engine import VideoChunk
+from zerostream.workloads.video.request import DEFAULT_SECONDS, blocks_for
+
+MAX_SECONDS = 120
+"""The server and the browser both hold a whole stream in memory."""
+
+EXAMPLES = {
+    "Fox": [
+        "A red fox trots through deep, fresh snow in a birch forest at sunrise. Its breath steams in the cold air, and "
+        "powder sprays from its paws. The camera tracks alongside at ground level, with a shallow depth of field.",
+        "",
+    ],
+    "Changing weather": [
+        "A slow aerial shot follows a white sailing boat across a calm turquoise bay under a clear blue sky. "
+        "Sunlight glitters on the water, and green cliffs rise in the distance.",
+        "4: A slow aerial shot follows a white sailing boat across a grey, choppy bay as storm clouds gather overhead.",
+    ],
+    "Two scenes": [
+        "A close-up of a potter's wet hands shaping a clay bowl on a spinning wheel, in a workshop full of warm light.",
+        "5 cut: A row of glazed blue bowls stands on a wooden shelf by a window. The camera glides slowly past them.",
+    ],
+}
+
+
+class VideoTab(Tab):
+    title, verb, script, stylesheet, file_suffix = "Video", "Generate", "video.js", "video.css", ".mp4"
+    output_html = """
+        <video class="zs-screen" aria-label="Generated video" muted playsinline disableremoteplayback></video>
+        <div class="zs-controls">
+          <button class="zs-play" disabled>Play</button>
+          <span class="zs-clock">0.0 / 0.0 s</span>
+          <a class="zs-download" download="video.mp4" hidden>Download MP4</a>
+        </div>"""
+    workload: Video
+
+    @property
+    def api_request(self) -> Callable[..., Request]:
+        @wraps(self.workload.request)
+        def limited(*args: Any, **kwargs: Any) -> Request:
+            return _short_enough(self.workload.request(*args, **kwargs))
+
+        return limited
+
+    def form(self) -> Fields:
+        prompt = gr.Textbox(label="Prompt", lines=4, placeholder="What to show. Long, concrete descriptions work best.")
+        timeline = gr.Textbox(
+            label="Timeline",
+            lines=2,
+            info="Later prompts, one a line, each after its time in seconds. A cut starts a new scene.",
+            placeholder="4: snow begins to fall\n8 cut: a harbour at night",
+        )
+        gr.Examples(
+            list(EXAMPLES.values()),
+            [prompt, timeline],
+            example_labels=list(EXAMPLES),
+            cache_examples=False,
+            api_visibility="private",
+        )
+        seconds = gr.Slider(1, MAX_SECONDS, DEFAULT_SECONDS, step=1, label="Seconds")
+        with gr.Accordion("Decoder and seed", open=False):
+            choices = [("TAEHV", "taehv"), ("Wan VAE", "wan")]
+            decoder = gr.Radio(choices, value="taehv", label="Decoder", info="The Wan VAE is sharper, and much slower.")
+            seed = self.seed_field()
+        return {"prompt": prompt, "timeline": timeline, "seconds": seconds, "decoder": decoder, "seed": seed}
+
+    def request(self, values: dict[str, Any]) -> Request:
+        return _short_enough(super().request(values))
+
+    def payload(self, chunks: Sequence[VideoChunk]) -> dict[str, Any]:
+        fragment = b"".join(chunk.fragment for chunk in chunks)
+        return {"mp4": b64encode(fragment).decode(), "frames": sum(chunk.frames for chunk in chunks)}
+
+    def show(self, output: bytes) -> str:
+        return (
+            f'<video controls loop muted playsinline src="data:video/mp4;base64,{b64encode(output).decode()}"></video>'
+        )
+
+
+def _short_enough(request: Request) -> Request:
+    if request.max_steps > blocks_for(MAX_SECONDS):
+        raise RequestError(f"The video is too long: the limit here is {MAX_SECONDS} seconds.")
+    return request

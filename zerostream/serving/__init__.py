@@ -1,0 +1,1 @@
+"""The service, its scheduler, and what is resident on the GPU."""

@@ -1,0 +1,43 @@
+"""Jobs: what the service can be asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from optim import Options
+from zerostream.core.requests import Request
+from zerostream.core.workload import Workload
+from zerostream.serving.runner import Runner
+
+
+class Job(Protocol):
+    """Plain data that says what to do with a workload."""
+
+    @property
+    def workload(self) -> str: ...
+
+    @property
+    def request(self) -> Any: ...
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        """How much GPU time to ask the platform for."""
+
+    def run(self, runner: Runner) -> Generator[Any, None, None]: ...
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Serve one request: yields a `Delivery` for each chunk, then the `Receipt`."""
+
+    workload: str
+    request: Request
+    options: Options
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        return workload.gpu_seconds(self.request, self.options)
+
+    def run(self, runner: Runner) -> Generator[Any, None, None]:
+        run = yield from runner.run(self.request, self.options)
+        yield run.receipt

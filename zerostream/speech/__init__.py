@@ -1,5 +1,0 @@
-"""Speech: Qwen3-TTS 12Hz."""
-
-from zerostream.speech.workload import DEFAULT_MODEL, Speech
-
-__all__ = ["DEFAULT_MODEL", "Speech"]

@@ -1,5 +1,0 @@
-"""Text: Llama- and Qwen3-shaped chat models."""
-
-from zerostream.text.workload import DEFAULT_MODEL, Text
-
-__all__ = ["DEFAULT_MODEL", "Text"]

@@ -1,0 +1,98 @@
+"""Speech on the command line and in the app."""
+
+from __future__ import annotations
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from zerostream.core.errors import CheckpointError, RequestError
+from zerostream.core.progress import say
+from zerostream.core.requests import Request
+from zerostream.core.spec import WorkloadSpec, add_sampling_flags
+from zerostream.core.workload import Workload
+from zerostream.workloads.speech import transcription
+from zerostream.workloads.speech.cloning.clip import FORMATS, MAX_SECONDS, MIN_SECONDS, read_clip
+from zerostream.workloads.speech.config import LANGUAGES, SPEAKERS
+from zerostream.workloads.speech.router import AUTO, Router
+from zerostream.workloads.speech.text import MAX_CHARACTERS
+from zerostream.workloads.speech.workload import DEFAULT_SPEAKER
+
+RECORDING = f"a recording of {MIN_SECONDS} to {MAX_SECONDS} seconds: {FORMATS}"
+TRANSCRIPT = "the recording's exact words, which make the clone closer"
+_FLAGS = (
+    *("text", "file", "speaker", "language", "instruct", "reference", "reference_text", "voice", "stream_text"),
+    *("max_frames", "seed", "temperature", "top_k", "top_p", "repetition_penalty"),
+)
+
+
+class SpeechSpec(WorkloadSpec):
+    create, default_model, purpose, file = Router, AUTO, "speak a text into a WAV file", "F.wav"
+
+    def add_flags(self, parser: ArgumentParser) -> None:
+        parser.add_argument("text", metavar="TEXT", nargs="?", help=f"what to say, up to {MAX_CHARACTERS:,} characters")
+        parser.add_argument("--file", type=Path, metavar="F.txt", help="a UTF-8 file to say in place of TEXT")
+        parser.add_argument("--speaker", help=f"{', '.join(SPEAKERS)} (default: {DEFAULT_SPEAKER})")
+        parser.add_argument("--language", help=f"auto (the default), {', '.join(LANGUAGES)}")
+        parser.add_argument("--instruct", help="a voice to design or, with --speaker, how to say it (1.7B only)")
+        parser.add_argument("--reference", type=Path, metavar="FILE", help=f"clone the voice in {RECORDING}")
+        parser.add_argument("--reference-text", metavar="WORDS", help=TRANSCRIPT)
+        parser.add_argument("--voice", type=Path, metavar="F.safetensors", help="a voice that `zerostream voice` saved")
+        parser.add_argument("--stream-text", action="store_true", help="feed the text a token a frame, not all first")
+        parser.add_argument("--max-frames", type=int, metavar="N", help="stop after N frames of 80 ms")
+        add_sampling_flags(parser)
+
+    def add_commands(self, add: Callable[[str, str], ArgumentParser]) -> None:
+        parser = add("voice", "save the voice in a recording, if you have the right to use it")
+        parser.add_argument("reference", type=Path, metavar="FILE", help=RECORDING)
+        parser.add_argument("--reference-text", metavar="WORDS", help=TRANSCRIPT)
+        parser.add_argument("--out", type=Path, required=True, metavar="F.safetensors", help="the file to write")
+        parser.add_argument("--model", default=AUTO, help="a Base model: a hub id or a folder (default: 0.6B-Base)")
+        parser.set_defaults(run=_save_voice)
+
+        parser = add("transcribe", "print the words in a recording, to correct and give as --reference-text")
+        parser.add_argument("reference", type=Path, metavar="FILE", help=RECORDING)
+        parser.add_argument("--language", type=str.lower, choices=["auto", *LANGUAGES], default="auto", metavar="L")
+        parser.set_defaults(run=lambda args: print(transcription.transcribe(read_clip(args.reference), args.language)))
+
+    def request(self, workload: Workload, args: Namespace) -> Request:
+        request = workload.request(**{name: getattr(args, name) for name in _FLAGS})
+        if getattr(args, "intelligibility", False) and workload.serving(request).weights == "trained":
+            transcription.fetch_whisper(transcription.whisper_name())
+        return request
+
+    def for_app(self, model: str | None) -> tuple[Workload, str | None]:
+        """Only the first model and folders are loaded now, and the rest on their first request.
+
+        On ZeroGPU all are, as a warm worker would never see what the web process loaded after its fork.
+        """
+        router = Router(model or AUTO)
+        for name in router.names:
+            say(f"      {name}")
+            router.prepare(name, name == router.names[0] or Path(name).is_dir() or "SPACES_ZERO_GPU" in os.environ)
+            if name in router.causes:
+                say(f"      {router.causes[name]} Using seeded random weights, for timing only.")
+        if router.weights == "trained" and torch.cuda.is_available():
+            say(f"      {transcription.whisper_name()}")
+            try:
+                transcription.fetch_whisper(
+                    transcription.whisper_name()
+                )  # or a comparison would download it on GPU time
+            except CheckpointError as error:
+                say(f"      {error} There will be no transcripts or word error rates.")
+        return router, next(iter(router.causes.values()), None) if router.weights == "seeded" else None
+
+
+def _save_voice(args: Namespace) -> None:
+    if args.out.exists() and args.reference.exists() and args.out.samefile(args.reference):
+        raise RequestError(f"Cannot write {args.out}: it is the recording.")
+    voice = Router(args.model).clone(args.reference, args.reference_text)
+    try:
+        args.out.write_bytes(voice.dumps())
+    except OSError as error:
+        raise RequestError(f"Cannot write {args.out}: {error.strerror}.") from error
+    print(args.out)
+    say(f"{'In context' if voice.frames else 'Speaker embedding only'}, from {voice.weights} weights.")

@@ -1,0 +1,154 @@
+"""The transformer under `fp8`, `fusion` and `aoti`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from optim import Store, Variants, aoti, hardware
+from optim.clone import clone
+from optim.kernels.dit.reference import Product, Rows
+from optim.measure import tally
+from optim.quantisation.w8a8 import W8A8Linear, row_kernels, w8a8
+from zerostream.workloads.video.config import EPS
+from zerostream.workloads.video.model import (
+    GAIN,
+    GATE,
+    MLP_GAIN,
+    MLP_GATE,
+    MLP_SHIFT,
+    SHIFT,
+    Layers,
+    Transformer,
+    VideoModel,
+    attend,
+    by_head,
+)
+from zerostream.workloads.video.window import Window
+
+TOLERANCE = 0.1
+"""The relative error, in what a layer adds, at which its fused form is refused. FP8 rounding accounts for half."""
+KV_SPLITS = 2
+
+
+def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
+    return Variants(
+        model,
+        store,
+        fp8=lambda plain: w8a8(plain, lambda name, _: ".layers." in name),
+        fusion=fuse,
+        aoti=lambda plain: aoti(aoti(plain, "before", store), "after", store),
+    )
+
+
+def fuse(model: VideoModel) -> VideoModel:
+    """A clone with one kernel between each two matrix products. Apply it after `fp8` and before `aoti`."""
+    if reason := hardware.kernel_obstacle(hardware.device_of(model)):
+        raise hardware.Unavailable(reason)
+    _check_first_layer(model.denoiser)
+    return clone(model, lambda _, part: FusedLayers(part.before, part.after) if type(part) is Layers else None)
+
+
+def _product(linear: nn.Module, rows: Rows) -> Product:
+    return linear.product(rows) if isinstance(linear, W8A8Linear) else Product(linear(*rows))
+
+
+class _Rewritten(nn.Module):
+    """Has the parts of `original`, and another `forward`."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.parts = nn.ModuleDict(dict(original.named_children()))
+        self.quantise = any(isinstance(part, W8A8Linear) for part in original.children())
+
+
+class FusedBefore(_Rewritten):
+    def forward(self, rotary: Tensor, keys: Tensor, values: Tensor, *normed: Tensor) -> Tensor:
+        tally.count("fusion")
+        parts = self.parts
+        norms = parts["q_norm"].weight, parts["k_norm"].weight
+        return row_kernels(keys).split_heads(_product(parts["qkv"], normed), *norms, EPS, rotary, keys, values)
+
+
+class FusedAfter(_Rewritten):
+    """Ends with the next layer's first norm, so that the last residual add has a kernel to share."""
+
+    def forward(
+        self, x: Tensor, kv_splits: Tensor, log_sums: Tensor | None, modulation: Tensor, following: Tensor, text: Tensor
+    ) -> tuple[Tensor, ...]:
+        tally.count("fusion")
+        run, parts, quantise = row_kernels(x), self.parts, self.quantise
+        delta = _product(parts["out"], run.merge_heads(kv_splits, log_sums, quantise))
+        norm = parts["cross_norm"]
+        x, rows = run.add_norm(x, delta, modulation[GATE], norm.weight, norm.bias, EPS, quantise)
+        q = run.rms_norm(_product(parts["cross_q"], rows), parts["cross_q_norm"].weight, EPS)
+        attended = attend(by_head(q, text.shape[1]), text[0], text[1]).contiguous()
+        delta = _product(
+            parts["cross_out"], run.activate(Product(attended), quantise=True) if quantise else (attended,)
+        )
+        x, rows = run.add_norm(x, delta, None, modulation[MLP_GAIN], modulation[MLP_SHIFT], EPS, quantise)
+        delta = _product(parts["down"], run.activate(_product(parts["up"], rows), gelu=True, quantise=quantise))
+        x, rows = run.add_norm(x, delta, modulation[MLP_GATE], following[GAIN], following[SHIFT], EPS, quantise)
+        return x, *rows
+
+
+class FusedLayers(nn.Module):
+    def __init__(self, before: nn.ModuleList, after: nn.ModuleList) -> None:
+        super().__init__()
+        self.before, self.after = nn.ModuleList(map(FusedBefore, before)), nn.ModuleList(map(FusedAfter, after))
+        self.quantise = isinstance(before[0].qkv, W8A8Linear)
+
+    def forward(
+        self, x: Tensor, modulations: Tensor, rotary: Tensor, text: Tensor, window: Window, keys_only: bool
+    ) -> Tensor:
+        own, last = modulations.unbind(), len(self.before) - 1
+        _, normed = row_kernels(x).add_norm(x, None, None, own[0][GAIN], own[0][SHIFT], EPS, self.quantise)
+        for index, (keys, values) in enumerate(zip(window.keys, window.values, strict=True)):
+            q = self.before[index](rotary, keys, values, *normed)
+            if keys_only and index == last:
+                break
+            kv_splits = _split_kv_attention(q, keys[:, : window.visible], values[:, : window.visible])
+            x, *normed = self.after[index](x, *kv_splits, own[index], own[min(index + 1, last)], text[index])
+        return x
+
+
+def _split_kv_attention(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Attention as `merge_heads` takes it.
+
+    On Hopper, a block's 444 tiles fill 132 multiprocessors 3.4 times over, so the last wave is mostly idle.
+    Splitting the keys doubles the tiles, and the kernel that follows joins the halves for nothing.
+    """
+    if not (q.is_cuda and q.dtype == torch.bfloat16 and hardware.capability(q.device) == (9, 0)):
+        return F.scaled_dot_product_attention(q[:, None], keys[:, None], values[:, None]).contiguous(), None
+    split = (
+        q[:, None].expand(-1, KV_SPLITS, -1, -1),
+        keys.unflatten(1, (KV_SPLITS, -1)),
+        values.unflatten(1, (KV_SPLITS, -1)),
+    )
+    kv_splits, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*split, None, True)
+    return kv_splits.contiguous(), log_sums.reshape(kv_splits.shape[:3]).contiguous()
+
+
+@torch.no_grad()
+def _check_first_layer(transformer: Transformer) -> None:
+    """Run a random block through both forms. The layers are alike, so the first stands for all."""
+    config, like = replace(transformer.config, layers=1), transformer.modulation
+    generator = torch.Generator(like.device).manual_seed(0)
+    x, modulations, text = (
+        like.new_empty(shape).normal_(generator=generator)
+        for shape in ((config.tokens, config.width), (1, 6, config.width), (1, 2, config.heads, 64, config.head_size))
+    )
+    plain = clone(transformer.layers)
+    plain.before, plain.after = plain.before[:1], plain.after[:1]
+    window = Window(config, 12, like)
+    with tally.aside():
+        expected, found = (
+            form(x, modulations, window.rotary, text, window, False).float() - x
+            for form in (plain, FusedLayers(plain.before, plain.after))
+        )
+    error = ((found - expected).norm() / expected.norm()).item()
+    if not error <= TOLERANCE:
+        raise hardware.Unavailable(f"the fused layer differs from the original (relative error {error:.2g})")
