@@ -16,6 +16,20 @@ class Unavailable(RuntimeError):
     """An optimisation cannot be applied here. The message is the reason."""
 
 
+_FULL = ("out of memory", "NVML_SUCCESS", "_STATUS_ALLOC_FAILED")
+"""How CUDA and Triton, a MIG slice, and cuBLAS and cuDNN say it, each in a plain RuntimeError."""
+
+
+def out_of_memory(error: BaseException | None) -> bool:
+    """Whether the GPU was full. That passes, so it must never be remembered as a reason for a switch to fail."""
+    while error is not None:
+        said = isinstance(error, RuntimeError) and any(words in str(error) for words in _FULL)
+        if said or isinstance(error, torch.OutOfMemoryError):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next(iter(model.state_dict().values())).device
 

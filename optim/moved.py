@@ -17,9 +17,9 @@ MODULES = {
     "decoder": "layers.decoder",
     "fidelity": "measure.fidelity",
     "fingerprint": "aot.key",
-    "fused_decoder": "fusion.decoder",
+    "fused_decoder": "fusion.decoder fusion.verify",
     "fused_prefill": "fusion.prefill",
-    "fused_stock": "fusion.stock",
+    "fused_stock": "fusion.stock fusion.verify",
     "graphs": "graphs.graphed",
     "kernels.add_norm": "kernels.decode.add_norm",
     "kernels.add_norm_reference": "kernels.decode.add_norm_reference",
@@ -44,6 +44,7 @@ MODULES = {
     "w8a8": "quantisation.w8a8",
 }
 NAMES = {
+    "LAYER_TOLERANCE": "TOLERANCE",
     "chained_restrain": "chained_penalties",
     "chained_turn_rows": "chained_rotary_prefill",
     "load_turn": "load_rotary",
@@ -69,7 +70,12 @@ class Moved:
         return _Alias(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = self.getter(module.__name__)
+        path = module.__name__
+        held = [name for home in self.homes[path] for name in vars(import_module(home)) if not name.startswith("__")]
+        for name in (*held, *self.names):
+            if f"{path}.{name}" not in self.homes and (found := self.locate(path, name)):
+                vars(module)[name] = getattr(*found)
+        vars(module)["__getattr__"] = self.getter(path)
 
     def locate(self, module: str, name: str) -> tuple[ModuleType, str] | None:
         """The module that now holds a released name, and what it is called there."""
@@ -85,10 +91,6 @@ class Moved:
         def get(name: str) -> Any:
             if f"{module}.{name}" in self.homes:
                 return import_module(f"{module}.{name}")
-            if name == "__all__" and module in self.homes:
-                held = (vars(import_module(home)) for home in self.homes[module])
-                every = {each for names in held for each in names.get("__all__", names) if not each.startswith("_")}
-                return sorted(every | {old for old, new in self.names.items() if new in every})
             if not name.startswith("__") and (found := self.locate(module, name)):
                 return getattr(*found)
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
@@ -103,8 +105,7 @@ class _Alias(ModuleType):
         own = name.startswith("__") or isinstance(value, _Alias)
         if not own and (found := self.__spec__.loader.locate(self.__name__, name)):  # type: ignore[union-attr]
             setattr(*found, value)
-        else:
-            super().__setattr__(name, value)
+        super().__setattr__(name, value)
 
 
 MOVED = Moved("optim", MODULES, NAMES)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic
 
 from optim import hardware
 from optim.aot.compiler import aoti
 from optim.aot.store import Store
+from optim.cache import Cache
 from optim.clone import M
 from optim.fusion import fuse
 from optim.measure import tally
@@ -30,7 +32,7 @@ class Variants(Generic[M]):
             "aoti": lambda module: aoti(module, store=store),
             **transforms,
         }
-        self._built: dict[tuple[str, ...], tuple[M | str, tally.Cost]] = {}
+        self._built: Cache[tuple[str, ...], M | str] = Cache("transform")
 
     def __getitem__(self, options: Options) -> M:
         model = self.original
@@ -39,11 +41,7 @@ class Variants(Generic[M]):
             if not getattr(options, name):
                 continue
             key = (*applied, name)
-            if key not in self._built:
-                with tally.setup("transform") as cost:
-                    self._built[key] = (self._attempt(name, model), cost)
-            outcome, cost = self._built[key]
-            tally.use(cost)
+            outcome = self._built.get(key, partial(self._attempt, name, model))
             if isinstance(outcome, str):
                 tally.skip(name, outcome)
             else:
@@ -54,4 +52,6 @@ class Variants(Generic[M]):
         try:
             return self._transforms[name](model)
         except hardware.Unavailable as reason:
+            if hardware.out_of_memory(reason):
+                raise reason.__cause__ or reason from None
             return str(reason)

@@ -15,17 +15,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from optim import hardware, kernels
+from optim import kernels
 from optim.clone import clone
+from optim.fusion.verify import noise, verify
 from optim.layers.decoder import Decoder, DecoderLayer, RMSNorm
 from optim.layers.embeddings import Lookup, RowLinear
 from optim.layers.kv_cache import KVCache
 from optim.layers.sampling import Sampler
 from optim.measure import tally
 from optim.quantisation.weight_only import FP8Linear
-
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-"""The relative error at which a fused layer is refused."""
 
 
 class FusedLayer(nn.Module):
@@ -113,13 +111,11 @@ def _check_first_layer(decoder: Decoder) -> None:
     """Run a few random rows through both forms. The layers are alike, so the first stands for all."""
     plain = clone(decoder)
     plain.config, plain.layers = replace(decoder.config, layers=1), decoder.layers[:1]
-    rows = torch.randn(3, plain.config.width, generator=torch.Generator().manual_seed(0)).to(decoder.norm.weight)
+    rows = noise(3, plain.config.width).to(decoder.norm.weight)
     outputs = []
     with tally.aside():
         for form in (plain, FusedDecoder(plain)):
             cache = plain.new_cache(16)
             plain.prefill(rows[:2] * 0.1, cache)
-            outputs.append(form.step(rows[2:] * 0.1, cache).float())
-    error = ((outputs[1] - outputs[0]).norm() / outputs[0].norm()).item()
-    if not error <= TOLERANCE[rows.dtype]:
-        raise hardware.Unavailable(f"the fused layer differs from the original (relative error {error:.2g})")
+            outputs.append(form.step(rows[2:] * 0.1, cache))
+    verify(outputs[1], outputs[0])

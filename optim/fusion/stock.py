@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from optim.aot.compiler import CompiledBlock
 from optim.clone import clone
 from optim.fusion.residual import AddNorm, Residual, close_stream, open_stream
+from optim.fusion.verify import noise, relative_error, verify
 from optim.hardware import Unavailable
 from optim.measure import tally
 
 NORMS = ("input_layernorm", "post_attention_layernorm")
 
 NORM_TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-LAYER_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-"""The relative errors at which a fused norm, and a whole fused layer, are refused."""
+"""The relative error at which a fused norm is refused."""
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]
 
@@ -62,12 +62,11 @@ def _fused_norm(name: str, norm: nn.Module | None) -> AddNorm:
     if weight.dtype not in NORM_TOLERANCE:
         raise Unavailable(f"{what} is {weight.dtype}, which the fused kernel does not compute in")
     # Off centre, which tells a LayerNorm apart. One row is so small that the epsilon matters.
-    rows = ((_noise(3, len(weight)) + 0.5) * torch.tensor([[1.0], [30.0], [eps**0.5]])).to(weight)
+    rows = ((noise(3, len(weight)) + 0.5) * torch.tensor([[1.0], [30.0], [eps**0.5]])).to(weight)
     expected = norm(rows)
     forms = [AddNorm(weight, eps, centred) for centred in (False, True)]
-    error, best = min(((_error(form(rows), expected), form) for form in forms), key=lambda tried: tried[0])
-    if not error <= NORM_TOLERANCE[weight.dtype]:
-        raise Unavailable(f"{what} is not an RMSNorm that scales by w or 1 + w (relative error {error:.2g})")
+    best = min(forms, key=lambda form: relative_error(form(rows), expected))
+    verify(best(rows), expected, NORM_TOLERANCE[weight.dtype], f"{what} is not an RMSNorm that scales by w or 1 + w")
     return best.train(norm.training)
 
 
@@ -75,7 +74,7 @@ def _prove(prefix: str, stack: Any, fused: Any) -> None:
     """Give each fused layer what its original got in a short pass, so that no error builds up between layers."""
     plain, fused = clone(stack).eval(), clone(fused).eval()
     weight = fused.norm.weight
-    given = {"inputs_embeds": _noise(1, 3, len(weight)).to(weight), "use_cache": False}
+    given = {"inputs_embeds": noise(1, 3, len(weight)).to(weight), "use_cache": False}
     calls: dict[nn.Module, Call] = {}
     for layer in plain.layers:
         layer.register_forward_hook(lambda layer, *call: calls.__setitem__(layer, call), with_kwargs=True)
@@ -104,13 +103,4 @@ def _prove_layer(name: str, layer: nn.Module, call: Call) -> None:
         raise Unavailable(f"{name} does more with its hidden states than normalise and add ({cause})") from error
     if not isinstance(found, Residual) or found.delta is None or counted.counts["fusion"] != len(NORMS):
         raise Unavailable(f"{name} is not norm, mixer, add, norm, MLP, add")
-    if not (distance := _error(found.total(), expected)) <= LAYER_TOLERANCE[expected.dtype]:
-        raise Unavailable(f"{name} differs from the original once fused (relative error {distance:.2g})")
-
-
-def _noise(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    return ((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-30)).item()
+    verify(found.total(), expected, problem=f"{name} differs from the original once fused")

@@ -75,7 +75,7 @@ def _is_chained(node: c_void_p) -> bool:
 
 def _call(function: str, *args: Any) -> None:
     if status := getattr(_driver(), function)(*args):
-        raise RuntimeError(f"{function} failed with CUDA error {status}")
+        raise RuntimeError(f"{function} failed with CUDA error {status}{' (out of memory)' * (status == 2)}")
 
 
 @cache

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from optim import hardware
+from optim.cache import Cache
 from optim.graphs import driver
 from optim.measure import tally
+from optim.options import Options
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -28,6 +30,7 @@ class _Capture:
     args: list[Any]
     outputs: Any
     recorded: tally.Tally
+    pool_bytes: int = 0
 
 
 class Graphed(Generic[R]):
@@ -45,18 +48,22 @@ class Graphed(Generic[R]):
         self, step: Callable[..., R], switch: str = "steady_graph", *, enabled: bool = True, limit: int = 8
     ) -> None:
         self.step, self.switch, self.enabled, self.limit = step, switch, enabled, limit
-        self._captures: dict[tuple[Any, ...], _Capture | str] = {}
+        self._captures: Cache[tuple[Any, ...], _Capture | str] = Cache("capture")
+
+    def under(self, options: Options) -> Callable[..., R]:
+        """The step as `options` want it: graphed if they have this one's switch on, and otherwise eager."""
+        return self if getattr(options, self.switch) else self._eager
 
     def __call__(self, *args: Any) -> R:
         if not self.enabled:
-            return self._eager(args)
+            return self._eager(*args)
         key = tuple((arg.shape, arg.dtype, arg.device) if isinstance(arg, Tensor) else arg for arg in args)
-        capture = self._captures.get(key) or self._obstacle(args)
+        capture = self._captures.peek(key) or self._obstacle(args)
         if capture is None:
             return self._run_and_capture(key, args)
         if isinstance(capture, str):
             tally.skip(self.switch, capture)
-            return self._eager(args)
+            return self._eager(*args)
         for static, arg in zip(capture.args, args, strict=True):
             if isinstance(arg, Tensor):
                 static.copy_(arg)
@@ -81,7 +88,7 @@ class Graphed(Generic[R]):
             return f"{self._label} already has its limit of {self.limit} graphs, so a new shape ran eagerly"
         return None
 
-    def _eager(self, args: tuple[Any, ...]) -> R:
+    def _eager(self, *args: Any) -> R:
         if (launches := _census()) is None or self._label in launches or not _on_gpu(args):
             return self.step(*args)
         with _side_stream():
@@ -91,24 +98,42 @@ class Graphed(Generic[R]):
         return result
 
     def _run_and_capture(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> R:
-        with tally.setup("capture") as cost, _side_stream():
-            result = self.step(*args)
-            reserved = torch.cuda.memory_reserved()
-            try:
-                capture = _capture(self.step, args)
-                _chain(capture)
-                capture.graph.instantiate()
-            except RuntimeError as error:
-                log.exception("Could not capture %s", self._label)
-                self._captures[key] = reason = f"{self._label} could not be captured ({tally.summary(error)})"
-                tally.skip(self.switch, reason)
-                return result
-            cost.gpu_bytes = max(0, torch.cuda.memory_reserved() - reserved)  # the graph's private pool
+        results: list[R] = []
+
+        def build() -> _Capture | str:
+            with _side_stream():
+                results.append(self.step(*args))
+                return self._attempt(args)
+
+        try:
+            capture = self._captures.get(key, build)
+        except RuntimeError as error:
+            if not (results and hardware.out_of_memory(error)):
+                raise
+            capture = f"the GPU had no room for a graph of {self._label}"  # the next call tries again
+            (tally.current() or tally.Tally()).short_of_memory = True
+        if isinstance(capture, str):
+            tally.skip(self.switch, capture)
+        elif cost := self._captures.cost(key):
+            cost.gpu_bytes += capture.pool_bytes
+            capture.recorded.used.add(cost)
+            self._count_launches(capture)  # a short run may end before its first replay
+        return results[0]
+
+    def _attempt(self, args: tuple[Any, ...]) -> _Capture | str:
+        reserved = torch.cuda.memory_reserved()
+        try:
+            capture = _capture(self.step, args)
+            _chain(capture)
+            capture.graph.instantiate()
+        except RuntimeError as error:
+            if hardware.out_of_memory(error):
+                raise
+            log.exception("Could not capture %s", self._label)
+            return f"{self._label} could not be captured ({tally.summary(error)})"
+        capture.pool_bytes = max(0, torch.cuda.memory_reserved() - reserved)
         capture.recorded.counts[self.switch] += 1
-        capture.recorded.used.add(cost)
-        self._captures[key] = capture
-        self._count_launches(capture)  # a short run may end before its first replay
-        return result
+        return capture
 
 
 def _capture(step: Callable[..., Any], args: tuple[Any, ...]) -> _Capture:

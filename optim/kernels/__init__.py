@@ -11,21 +11,20 @@ from types import ModuleType
 
 from torch import Tensor
 
-from optim.kernels.decode import reference
 from optim.moved import MOVED
 
 MAX_SAMPLED = 4096
 """The largest vocabulary that the sampling kernel holds in one block. A larger one is read in groups."""
 
 
-def for_tensor(x: Tensor) -> ModuleType:
-    """The module that has the functions of `reference` for the device of `x`."""
-    return _gpu() if x.is_cuda else reference
+def for_tensor(x: Tensor, family: str = "decode") -> ModuleType:
+    """The module that has the functions of `<family>/reference.py` for the device of `x`."""
+    return _module(family, "gpu" if x.is_cuda else "reference")
 
 
 @cache
-def _gpu() -> ModuleType:
-    return import_module("optim.kernels.decode.gpu")
+def _module(family: str, name: str) -> ModuleType:
+    return import_module(f"{__name__}.{family}.{name}")
 
 
 __getattr__ = MOVED.getter(__name__)

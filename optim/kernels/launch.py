@@ -15,9 +15,9 @@ import triton.language as tl
 from torch.library import wrap_triton
 
 from optim import hardware
-from optim.measure import tally
+from optim.cache import Cache
 
-_compiled: dict[tuple[Any, ...], tally.Cost] = {}
+_compiled: Cache[tuple[Any, ...], object] = Cache("kernel", pinned=True)
 
 
 # Waits for the kernel ahead, lets the next one start, and returns 0. Add that 0 to every later address.
@@ -54,13 +54,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *tensors: Any, **constants: Any) 
         wrap_triton(kernel)[grid](*tensors, **constants)
         return
     key = (kernel.fn, tensors[0].dtype, *constants.values())
-    if cost := _compiled.get(key):
-        tally.use(cost)
+    if _compiled.peek(key):
         kernel[grid](*tensors, **constants)
-    else:
-        with tally.setup("kernel") as cost:
-            kernel[grid](*tensors, **constants)
-        _compiled[key] = cost
+    _compiled.get(key, lambda: kernel[grid](*tensors, **constants) or True)
 
 
 def power_of_two(n: int) -> int:

@@ -24,6 +24,8 @@ class Cost:
     kind: str
     ms: float = 0.0
     gpu_bytes: int = 0
+    evict: Callable[[], None] | None = field(default=None, repr=False)
+    """Drops the thing from its cache, if it is in one. It is built again when it is next needed."""
 
 
 @dataclass
@@ -39,6 +41,9 @@ class Tally:
     on_setup: Callable[[str], None] | None = None
     launches: dict[str, tuple[int, int]] | None = None
     """Set to `{}` and each `Graphed` step enters its (GPU kernels, launches from the host). Slows the run."""
+
+    short_of_memory: bool = False
+    """Something was skipped because the GPU was full, and will be tried again."""
 
     @property
     def setup_ms(self) -> float:
@@ -79,9 +84,9 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line[:160]}"
 
 
-def use(cost: Cost) -> None:
+def use(*costs: Cost) -> None:
     if tally := current():
-        tally.used.add(cost)
+        tally.used.update(costs)
 
 
 def repeat(recorded: Tally) -> None:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
-from types import ModuleType
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from optim import hardware
+from optim import hardware, kernels
 from optim.clone import M, clone
 from optim.kernels.dit import reference as dit_reference
 from optim.kernels.dit.reference import E4M3_MAX, Product, Rows
 from optim.measure import tally
 
-
-def row_kernels(x: Tensor) -> ModuleType:
-    """The module that has the functions of `reference` for the device of `x`."""
-    return import_module("optim.kernels.dit.gpu") if x.is_cuda else dit_reference
+row_kernels = partial(kernels.for_tensor, family="dit")
 
 
 class W8A8Linear(nn.Module):

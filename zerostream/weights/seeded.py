@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 import re
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from optim.clone import M
+from zerostream.weights.checkpoints import fill, renamed
 
 SEEDED_MODELS = ("seeded", "seeded-1.7b", "seeded-tiny")
 
@@ -17,7 +21,7 @@ _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "
 
 def tensor(name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Values that depend on the name, at a scale that keeps activations near 1. No tensor is constant."""
-    values = torch.empty(shape).normal_(generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    values = torch.empty(shape).normal_(generator=_generator(name))
     if len(shape) == 1:
         multiplies = name.endswith(("weight", "cluster_usage"))
         values = 1 + values / 8 if multiplies else values / 16
@@ -27,6 +31,27 @@ def tensor(name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat1
         # Convolutions follow one another with no norm between, so they get less than unit gain.
         values *= (1.0 if len(shape) == 2 else 0.6) / math.sqrt(math.prod(shape[1:]))
     return values.to(dtype)
+
+
+def on_device(build: Callable[[], M], role: str, device: torch.device, dtype: torch.dtype) -> M:
+    """A module too large to draw on the host. It is drawn in BF16, so every precision gets the same weights."""
+    with torch.device("meta"):
+        module = build()
+    generator = _generator(role, device)
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith("gamma") or (len(shape) == 1 and name.endswith("weight")):
+            mean, deviation = 1.0, 1 / 8
+        else:
+            mean, deviation = 0.0, 1 / 16 if len(shape) == 1 else 1 / math.sqrt(math.prod(shape[1:]))
+        drawn = torch.empty(shape, device=device, dtype=torch.bfloat16)
+        return drawn.normal_(mean, deviation, generator=generator).to(dtype)
+
+    return fill(module, renamed(module, str), draw)
+
+
+def _generator(name: str, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 
 
 def encode(text: str, vocabulary: int) -> list[int]:

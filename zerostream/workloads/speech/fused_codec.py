@@ -7,15 +7,12 @@ kernel before it, and an upsampling is an ordinary convolution that makes severa
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from optim import Variants, hardware
-from optim.kernels.codec import reference as causal_reference
+from optim import Variants, hardware, kernels
 from optim.kernels.codec.reference import Convolved
 from optim.layers import rope
 from optim.measure import tally
@@ -32,10 +29,6 @@ def fuse_codec(codec: Codec) -> FusedCodec:
     if reason := hardware.kernel_obstacle(codec.sums.device):
         raise hardware.Unavailable(reason)
     return FusedCodec(codec)
-
-
-def _kernels(x: Tensor) -> ModuleType:
-    return import_module("optim.kernels.codec.gpu") if x.is_cuda else causal_reference
 
 
 class Part(nn.Module):
@@ -99,7 +92,7 @@ class Convolution(Part):
             self.settings |= {"activation": "snake", "snake": factors.contiguous()}
 
     def forward(self, x: Tensor, state: FusedState, residual: Tensor | None = None) -> Convolved:
-        both = _kernels(x).convolve(
+        both = kernels.for_tensor(x, "codec").convolve(
             x, state.before(self, x), self.weight, self.bias, residual=residual, **self.settings
         )
         return Convolved(*(signal.view(len(x) * self.stride, -1) for signal in both))
@@ -138,7 +131,7 @@ class FusedWindowedLayer(Part):
 
     def forward(self, x: Tensor, state: FusedState, cos: Tensor, sin: Tensor) -> Tensor:
         qkv = self.qkv(x, state).plain
-        attended = _kernels(x).attend_window(qkv, state.before(self, qkv), state.frame, cos, sin)
+        attended = kernels.for_tensor(x, "codec").attend_window(qkv, state.before(self, qkv), state.frame, cos, sin)
         x = self.out(attended, state, x).plain
         return self.down(self.gate_up(x, state).active, state, x).plain
 

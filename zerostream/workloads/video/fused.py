@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from optim import Store, Variants, aoti, hardware
 from optim.clone import clone
+from optim.fusion.verify import verify
 from optim.kernels.dit.reference import Product, Rows
 from optim.measure import tally
 from optim.quantisation.w8a8 import W8A8Linear, row_kernels, w8a8
@@ -149,6 +150,4 @@ def _check_first_layer(transformer: Transformer) -> None:
             form(x, modulations, window.rotary, text, window, False).float() - x
             for form in (plain, FusedLayers(plain.before, plain.after))
         )
-    error = ((found - expected).norm() / expected.norm()).item()
-    if not error <= TOLERANCE:
-        raise hardware.Unavailable(f"the fused layer differs from the original (relative error {error:.2g})")
+    verify(found, expected, TOLERANCE)

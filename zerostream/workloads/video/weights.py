@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import zlib
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from optim.clone import M
 from zerostream.weights import seeded
 from zerostream.workloads.video.config import FULL, VideoConfig
 from zerostream.workloads.video.decoders import Taehv, WanVae
@@ -61,15 +57,17 @@ class SeededWeights:
         empty_text_encoder(self.umt5)  # importing transformers takes seconds, which should not be GPU time
 
     def model(self, device: torch.device, dtype: torch.dtype) -> VideoModel:
-        sets = (_drawn(lambda: Transformer(self.config), role, device, dtype) for role in ("denoiser", "writer"))
+        sets = (
+            seeded.on_device(lambda: Transformer(self.config), role, device, dtype) for role in ("denoiser", "writer")
+        )
         return VideoModel(*sets)
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
-        return _drawn(lambda: empty_text_encoder(self.umt5), "text", device, dtype)
+        return seeded.on_device(lambda: empty_text_encoder(self.umt5), "text", device, dtype)
 
     def decoder(self, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
         if name == "taehv":
-            taehv = _drawn(lambda: Taehv() if self.full else Taehv((32, 16, 8, 8)), name, device, dtype)
+            taehv = seeded.on_device(lambda: Taehv() if self.full else Taehv((32, 16, 8, 8)), name, device, dtype)
             # Centre the pictures on grey. Clipped pixels would always agree, and flatter the PSNR.
             weight, bias = taehv.decoder[-1].parameters()
             weight.copy_((drawn := weight.bfloat16()) - drawn.mean((2, 3), keepdim=True))
@@ -77,20 +75,4 @@ class SeededWeights:
             return taehv
         from diffusers import AutoencoderKLWan
 
-        return _drawn(lambda: WanVae(AutoencoderKLWan(base_dim=96 if self.full else 4)), name, device, dtype)
-
-
-def _drawn(build: Callable[[], M], role: str, device: torch.device, dtype: torch.dtype) -> M:
-    """Values that keep activations near 1. They are drawn in BF16, so every precision gets the same weights."""
-    with torch.device("meta"):
-        module = build()
-    generator, tensors = torch.Generator(device).manual_seed(zlib.crc32(role.encode())), {}
-    for name, empty in module.state_dict().items():
-        if name.endswith("gamma") or (empty.ndim == 1 and name.endswith("weight")):
-            mean, deviation = 1.0, 1 / 8
-        else:
-            mean, deviation = 0.0, 1 / 16 if empty.ndim == 1 else 1 / math.sqrt(math.prod(empty.shape[1:]))
-        drawn = torch.empty_like(empty, device=device, dtype=torch.bfloat16)
-        tensors[name] = drawn.normal_(mean, deviation, generator=generator).to(dtype)
-    module.load_state_dict(tensors, assign=True)
-    return module.requires_grad_(False).eval()
+        return seeded.on_device(lambda: WanVae(AutoencoderKLWan(base_dim=96 if self.full else 4)), name, device, dtype)

@@ -1,0 +1,32 @@
+"""The one check that every fused form passes before it may stand in for its original."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from optim.hardware import Unavailable
+
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""The relative error at which a fused layer is refused."""
+
+
+def noise(*shape: int) -> Tensor:
+    """The same random input at every check, which leaves the global generator alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return ((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-30)).item()
+
+
+def verify(
+    found: Tensor,
+    expected: Tensor,
+    tolerance: float | None = None,
+    problem: str = "the fused layer differs from the original",
+) -> None:
+    """Raises `Unavailable` unless the two agree, by default to the tolerance of their dtype. NaN never agrees."""
+    error = relative_error(found, expected)
+    if not error <= (TOLERANCE[expected.dtype] if tolerance is None else tolerance):
+        raise Unavailable(f"{problem} (relative error {error:.2g})")
