@@ -104,7 +104,7 @@ class _Alias(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         own = name.startswith("__") or isinstance(value, _Alias)
         if not own and (found := self.__spec__.loader.locate(self.__name__, name)):  # type: ignore[union-attr]
-            setattr(*found, value)
+            setattr(found[0], found[1], value)
         super().__setattr__(name, value)
 
 
