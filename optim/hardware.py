@@ -7,6 +7,7 @@ import platform
 import shutil
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -68,6 +69,8 @@ def fp8_obstacle(device: torch.device) -> str | None:
 def aoti_obstacle(device: torch.device) -> str | None:
     if not _has_compiler("CXX", "g++", "clang++"):
         return "no C++ compiler was found"
+    if device.type == "cuda" and not _has_cuda_headers():
+        return "the CUDA toolkit was not found (install it, or set CUDA_HOME to the folder that has include/cuda.h)"
     return kernel_obstacle(device)
 
 
@@ -87,6 +90,16 @@ def _older_than(needed: tuple[int, int], feature: str, device: torch.device) -> 
     if device.type != "cuda" or capability(device) >= needed:
         return None
     return "{} needs compute capability {}.{}, and this GPU has {}.{}".format(feature, *needed, *capability(device))
+
+
+def _has_cuda_headers() -> bool:
+    """Looks where torch does. A runtime image has the folder and not the headers."""
+    nvcc = shutil.which("nvcc")
+    named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    home = Path(named or (Path(nvcc).parents[1] if nvcc else "/usr/local/cuda"))
+    paths = os.pathsep.join(os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH")).split(os.pathsep)
+    folders = (home / "include", *home.glob("targets/*/include"), *map(Path, filter(None, paths)))
+    return any((folder / "cuda.h").is_file() for folder in folders)
 
 
 def _has_compiler(variable: str, *defaults: str) -> bool:

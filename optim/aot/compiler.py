@@ -20,9 +20,11 @@ from torch.utils import _pytree as pytree
 
 from optim import hardware
 from optim.aot import key as cache_key
+from optim.aot.describe import Indescribable
 from optim.aot.key import CONSTANTS, signature
-from optim.aot.loader import LoadedPackage
+from optim.aot.loader import LoadedPackage, forbid_executable_stack
 from optim.aot.store import Store, Target, digest
+from optim.cache import Cache
 from optim.clone import M, clone
 from optim.measure import tally
 
@@ -33,6 +35,9 @@ INDUCTOR = {
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: proving each one with a trial build takes many seconds
 }
 
+TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.1}
+"""The relative error at which a package that is checked against its block is refused. For other types it is 1e-3."""
+
 _FLAT = (Tensor, *CONSTANTS)
 
 
@@ -40,6 +45,8 @@ _FLAT = (Tensor, *CONSTANTS)
 class _Runner:
     run: LoadedPackage
     recorded: tally.Tally
+    trusted: bool
+    """Its key covers all that the block can do."""
 
 
 @dataclass
@@ -55,12 +62,17 @@ class CompiledBlock(nn.Module):
     If there is none to be had, the block runs as it is and the tally says why.
     """
 
-    def __init__(self, block: nn.Module, store: Store, runners: dict[Any, _Runner | _Skip]) -> None:
+    def __init__(self, block: nn.Module, store: Store, runners: Cache[Any, _Runner | _Skip]) -> None:
         super().__init__()
         self.block, self.store, self.runners = block, store, runners
         weights = cache_key.tensors_of(block)
         self.names, self.weights = list(weights), [weight.detach() for weight in weights.values()]
-        self.structure = digest(self.names, signature(self.weights), cache_key.settings(block))
+        self._chosen: dict[Any, _Runner | _Skip] = {}
+
+    def train(self, mode: bool = True) -> CompiledBlock:
+        if mode != self.block.training:  # a package freezes the mode
+            self._chosen = {}
+        return super().train(mode)
 
     def __getattr__(self, name: str) -> Any:
         """Models read attributes of their layers, such as the kind of attention."""
@@ -83,24 +95,49 @@ class CompiledBlock(nn.Module):
         if torch._C._is_any_autocast_enabled():
             tally.skip("aoti", "a package cannot follow autocast, so cast the model instead")
             return self.block(*args, **kwargs)
-        key = (self.structure, signature(leaves), nesting)
-        runner = self.runners.get(key)
+        key = (signature(leaves), nesting)
+        runner = self._chosen.get(key)
         if runner is None or (isinstance(runner, _Skip) and runner.outdated()):
-            runner = self.runners[key] = self._obtain(leaves, nesting)
+            runner = self._chosen[key] = self._choose(leaves, nesting)
         if isinstance(runner, _Skip):
             tally.skip("aoti", runner.reason)
             return self.block(*args, **kwargs)
         tally.repeat(runner.recorded)
         return runner.run([*self.weights, *(leaf for leaf in leaves if isinstance(leaf, Tensor))])
 
-    def _obtain(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
-        store, label = self.store, cache_key.label(self.block)
+    def _choose(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
+        """The block is described now, and not when it was wrapped, because now is when it may be traced."""
+        label = cache_key.label(self.block)
         layout = None if nesting is None else pytree.tree_unflatten(range(len(leaves)), nesting)
-        name = f"{label}-{digest(self.structure, signature(leaves), layout)}"
+        try:
+            frozen = self.names, signature(self.weights), cache_key.settings(self.block), signature(leaves), layout
+            name, code = f"{label}-{digest(*frozen)}", cache_key.code_version(self.block)
+        except (Indescribable, RecursionError) as error:
+            what = error if isinstance(error, Indescribable) else "holds values that are nested too deeply"
+            return _Skip(f"{label} {what}, so there is no telling which package is its own")
+        if isinstance(known := self.runners.peek((name, code)), _Skip) and known.outdated():
+            self.runners.discard((name, code))
+        runner = self.runners.get((name, code), lambda: self._obtain(name, code, leaves, nesting))
+        if isinstance(runner, _Runner) and not runner.trusted and not self._agrees(runner, leaves, nesting):
+            return _Skip(f"the package for {label} differs from the block, which depends on something outside its key")
+        return runner
+
+    @torch.no_grad()
+    def _agrees(self, runner: _Runner, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> bool:
+        """Run both on copies, and compare what they return and what they write."""
+        tensors = [*self.weights, *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
+        ours, theirs = [_copy(tensor) for tensor in tensors], [_copy(tensor) for tensor in tensors]
+        with tally.aside():
+            expected = pytree.tree_leaves((_Weightless(self.block, self.names, leaves, nesting)(*theirs), theirs))
+            found = pytree.tree_leaves((runner.run(list(ours)), ours))
+        return len(found) == len(expected) and all(map(_close, found, expected))
+
+    def _obtain(self, name: str, code: str, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
+        store, label = self.store, cache_key.label(self.block)
         recorded, skip = tally.Tally(), _Skip("")
         try:
             device = next(value for value in (*self.weights, *leaves) if isinstance(value, Tensor)).device
-            target = Target(hardware.architecture(device), str(torch.__version__), cache_key.code_version(self.block))
+            target = Target(hardware.architecture(device), str(torch.__version__), code)
             skip.outdated = store.watch(name, target)
             package = store.find(name, target)
             if package is None:
@@ -117,12 +154,14 @@ class CompiledBlock(nn.Module):
             with tally.setup("load") as cost:
                 run = LoadedPackage(package.path)
         except Exception as error:
+            if hardware.out_of_memory(error) or isinstance(error, MemoryError):
+                raise
             log.exception("AOTI failed for %s", name)
             skip.reason = f"{label} did not compile or load ({tally.summary(error)})"
             return skip
         recorded.used.add(cost)
         recorded.counts = Counter({**package.counts, "aoti": 1})
-        return _Runner(run, recorded)
+        return _Runner(run, recorded, cache_key.is_complete(self.block))
 
     def _compile(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, path: Path) -> dict[str, int]:
         from torch._inductor import aoti_compile_and_package
@@ -136,6 +175,7 @@ class CompiledBlock(nn.Module):
             if examples[0].is_cuda and any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
                 raise NotImplementedError("torch.cond is not supported")  # see LoadedPackage: one call loads it all
             aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(INDUCTOR))
+        forbid_executable_stack(path)
         return dict(traced.counts)
 
 
@@ -166,7 +206,7 @@ def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
     the classes that the model lists in `_repeated_blocks`, as diffusers' do, or else the lists called `layers`.
     """
     store = store or Store()
-    runners: dict[Any, _Runner | _Skip] = {}
+    runners: Cache[Any, _Runner | _Skip] = Cache()
     listed = (getattr(module, "_repeated_blocks", None) or () for module in model.modules())
     classes = {name for names in listed for name in names} if blocks is None else set()
     suffix = "layers" if blocks is None else blocks
@@ -188,6 +228,16 @@ def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
     if any(isinstance(model.get_submodule(name), CompiledBlock) for name in outermost):
         raise ValueError(f"aoti has already been applied to the blocks of this {type(model).__name__}.")
     return clone(model, lambda name, module: CompiledBlock(module, store, runners) if name in outermost else None)
+
+
+def _close(found: Any, expected: Any) -> bool:
+    if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
+        return type(found) is type(expected) and found == expected
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in (found, expected))
+    ours, theirs = (tensor.float().nan_to_num().clamp(-1e12, 1e12) for tensor in real)  # a mask holds infinities
+    return bool((ours - theirs).norm() <= TOLERANCE.get(expected.dtype, 1e-3) * theirs.norm())
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
-from collections.abc import Iterable, Mapping
-from enum import Enum
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,21 +10,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from optim.aot.describe import CONSTANTS as CONSTANTS
+from optim.aot.describe import Description, file_digest
 from optim.aot.store import digest
 from optim.clone import clone
 
-CONSTANTS = (type(None), int, float, str, torch.dtype, torch.device, Enum)
-"""The Python values that mean the same in every process."""
-
-NEVER_TRACED = ("graphs", "measure/ab.py", "aot/loader.py", "aot/store.py", "moved.py", "options.py", "variants.py")
+NEVER_TRACED = (
+    *("accelerator", "graphs", "measure/ab.py", "measure/ablation", "measure/fidelity.py"),
+    *("aot/loader.py", "aot/store.py", "moved.py", "options.py", "variants.py"),
+)
 """What no block calls into. Every other file of this library counts, so a new one cannot be forgotten."""
 
 INDEX = "layer_idx"
 """transformers numbers its layers, to find their place in a cache. That alone should not cost a package each."""
-
-_GIVEN = {"torch", *sys.stdlib_module_names}  # torch has its own place in the target
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 
 
 def label(block: nn.Module) -> str:
@@ -51,15 +46,12 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
     return tuple((v.shape, v.stride(), v.dtype, v.device.type) if isinstance(v, Tensor) else repr(v) for v in values)
 
 
-def settings(block: nn.Module) -> list[Any]:
-    """The Python values in `block`, down to those of a config or an attention processor that it holds."""
+def settings(block: nn.Module, description: Description | None = None) -> list[Any]:
+    """The Python values in `block`, down to those of a config, a partial or a closure that it holds."""
+    describe = description or Description(block.modules())
     return [
-        (
-            type(part).__qualname__,
-            _describe({key: value is None if key == INDEX else value for key, value in _attributes(part).items()}),
-            [_describe(hook) for table in _HOOKS for hook in vars(part)[table].values()],
-        )
-        for part in block.modules()
+        (name, type(part).__qualname__, describe.fields(_attributes(part)), describe.hooks(part))
+        for name, part in block.named_modules(remove_duplicate=False)
     ]
 
 
@@ -73,42 +65,30 @@ def unnumbered(block: nn.Module) -> nn.Module:
 
 
 def code_version(block: nn.Module) -> str:
-    """A digest of the files that define the block's parts, and of this library's that it may call into."""
-    held = [value for part in block.modules() for value in (part, *_attributes(part).values())]
-    classes = {base for value in held if callable(value) for base in type(value).__mro__}
-    ours = (cls for cls in classes if cls.__module__.partition(".")[0] not in _GIVEN)
-    return _digest_files(frozenset(inspect.getfile(cls) for cls in ours))
+    """A digest of the block's classes with all that they reach, and of this library's files."""
+    describe = Description()
+    return digest([describe(type(part)) for part in block.modules()], _library(), torch.get_default_dtype())
+
+
+def is_complete(block: nn.Module) -> bool:
+    """Whether the key covers all that the block can do. If not, its package must be checked against it."""
+    describe = Description(block.modules())
+    settings(block, describe)
+    for part in block.modules():
+        describe(type(part))
+    return describe.complete
 
 
 @cache
-def _digest_files(sources: frozenset[str]) -> str:
+def _library() -> str:
     root = Path(__file__).parents[1]
-    library = [
-        path for path in root.rglob("*.py") if not any(path.is_relative_to(root / part) for part in NEVER_TRACED)
-    ]
-    return digest(sorted({digest(path.read_bytes()) for path in (*library, *map(Path, sources))}))
+    files = (path for path in root.rglob("*.py") if not any(path.is_relative_to(root / part) for part in NEVER_TRACED))
+    return digest(sorted(file_digest(str(path)) or "" for path in files))
 
 
 def _attributes(part: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(part).items() if key not in _BOOKKEEPING}
-
-
-def _describe(value: Any, depth: int = 3) -> Any:
-    if isinstance(value, CONSTANTS):
-        return value
-    if isinstance(value, Mapping):
-        return sorted(((_describe(key, depth), _describe(held, depth)) for key, held in value.items()), key=repr)
-    if isinstance(value, set | frozenset):
-        return sorted((_describe(held, depth) for held in value), key=repr)
-    if isinstance(value, list | tuple):
-        return [_describe(held, depth) for held in value]
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return value.__qualname__
-    opaque = not depth or isinstance(value, Tensor | nn.Module)
-    fields = {} if opaque else getattr(value, "__dict__", {})
-    # Where a config was read from changes nothing, and differs between the machine that builds and the one that runs.
-    kept = {key: held for key, held in fields.items() if key not in ("_name_or_path", "_commit_hash")}
-    return type(value).__qualname__, _describe(kept, depth - 1)
+    held = {key: value for key, value in vars(part).items() if not isinstance(value, Tensor)}
+    return {**held, INDEX: held[INDEX] is None} if INDEX in held else held
 
 
 class _UnknownIndex:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import struct
 import threading
 import zipfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+_ELF64, _GNU_STACK, _EXECUTABLE = b"\x7fELF\x02\x01", 0x6474E551, 1
 _loading = threading.Lock()
 
 
@@ -42,6 +44,25 @@ class LoadedPackage:
         while self.unpacked:
             shutil.rmtree(self.unpacked.pop(), ignore_errors=True)
         return pytree.tree_unflatten(outputs, self.structure)
+
+
+def forbid_executable_stack(path: Path) -> None:
+    """Clear the request for one from the package's library, which glibc 2.41 would refuse to load.
+
+    Nothing in it runs on the stack. The linker asks only because Inductor's assembly file does not say so, and
+    Inductor takes no linker flags.
+    """
+    with zipfile.ZipFile(path) as archive:
+        members = [(member, bytearray(archive.read(member))) for member in archive.infolist()]
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, data in members:
+            if member.filename.endswith(".so") and data.startswith(_ELF64):
+                start, size, count = struct.unpack_from("<32xQ14xHH", data)  # the table of program headers
+                for header in range(start, start + size * count, size):
+                    kind, flags = struct.unpack_from("<II", data, header)
+                    if kind == _GNU_STACK:
+                        struct.pack_into("<I", data, header + 4, flags & ~_EXECUTABLE)
+            archive.writestr(member.filename, data)
 
 
 def _unpacked_folders(library: str) -> set[str]:

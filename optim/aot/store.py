@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -106,12 +108,9 @@ class Store:
             manifest = {"target": asdict(target), "sha256": _sha256(draft / PACKAGE), "counts": counts}
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=1))
             draft.chmod(0o755)  # an image is often built by one user and run by another
-            if _read(home, target) is None:
-                shutil.rmtree(home, ignore_errors=True)
-                draft.rename(home)
+            return _install(draft, home, target) or Package(home / PACKAGE, counts)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        return Package(home / PACKAGE, counts)
 
     def packages(self) -> dict[str, Package]:
         """Every intact package, whatever it was built for, under its `<name>/<target>`."""
@@ -127,6 +126,21 @@ class Store:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zerostream" / "aoti"
+
+
+def _install(draft: Path, home: Path, target: Target) -> Package | None:
+    """Make `draft` the home, or return the package of a process that got there first. Only a rename decides."""
+    while True:
+        try:
+            draft.rename(home)
+            return None
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        if rival := _read(home, target):
+            return rival
+        with tempfile.TemporaryDirectory(dir=home.parent, prefix=DRAFT) as bin, suppress(FileNotFoundError):
+            home.rename(Path(bin) / "corrupt")
 
 
 def _children(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from optim.aot.compiler import CompiledBlock
 from optim.clone import clone
 from optim.fusion.residual import AddNorm, Residual, close_stream, open_stream
-from optim.fusion.verify import noise, relative_error, verify
+from optim.fusion.verify import noise, refusing, relative_error, verify
 from optim.hardware import Unavailable
 from optim.measure import tally
 
@@ -79,28 +79,20 @@ def _prove(prefix: str, stack: Any, fused: Any) -> None:
     for layer in plain.layers:
         layer.register_forward_hook(lambda layer, *call: calls.__setitem__(layer, call), with_kwargs=True)
     name = prefix.rstrip(".") or type(stack).__name__
-    try:
+    with refusing(f"{name} could not be run on embeddings, to check it"):
         plain(**given)
-    except Exception as error:  # anything that someone else's model may raise
-        raise Unavailable(f"{name} could not be run on embeddings, to check it ({tally.summary(error)})") from error
     for index, (original, layer) in enumerate(zip(plain.layers, fused.layers, strict=True)):
         if original in calls:
             _prove_layer(f"{prefix}layers.{index} ({type(layer).__name__})", layer, calls[original])
-    try:
+    with refusing(f"{name} uses its hidden states between the layers"):
         fused(**given)
-    except Exception as error:
-        raise Unavailable(f"{name} uses its hidden states between the layers ({tally.summary(error)})") from error
 
 
 def _prove_layer(name: str, layer: nn.Module, call: Call) -> None:
     args, kwargs, expected = call
-    try:
+    with refusing(f"{name} does more with its hidden states than normalise and add"), tally.aside() as counted:
         half = args[0] / 2  # the halves add up exactly
-        with tally.aside() as counted:
-            found = layer(Residual(half, half), *args[1:], **kwargs)
-    except Exception as error:
-        cause = tally.summary(error)
-        raise Unavailable(f"{name} does more with its hidden states than normalise and add ({cause})") from error
+        found = layer(Residual(half, half), *args[1:], **kwargs)
     if not isinstance(found, Residual) or found.delta is None or counted.counts["fusion"] != len(NORMS):
         raise Unavailable(f"{name} is not norm, mixer, add, norm, MLP, add")
     verify(found.total(), expected, problem=f"{name} differs from the original once fused")

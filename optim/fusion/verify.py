@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
-from optim.hardware import Unavailable
+from optim.hardware import Unavailable, out_of_memory
+from optim.measure import tally
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """The relative error at which a fused layer is refused."""
@@ -18,6 +22,17 @@ def noise(*shape: int) -> Tensor:
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
     return ((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-30)).item()
+
+
+@contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Whatever someone else's model raises is a reason to refuse it, except running out of memory, which passes."""
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory(error) or isinstance(error, MemoryError):
+            raise
+        raise Unavailable(f"{problem} ({tally.summary(error)})") from error
 
 
 def verify(

@@ -1,6 +1,11 @@
 import json
 import re
 import shutil
+import subprocess
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +17,7 @@ import optim
 from optim import Store, Tally, hardware
 from optim.aot import compiler
 from optim.aot import key as cache_key
+from optim.aot.store import Target
 from tests.helpers import randomised
 
 
@@ -176,7 +182,7 @@ def test_each_block_and_variant_has_a_readable_folder(built):
 def test_the_code_version_follows_every_file_that_a_block_can_reach(tmp_path, monkeypatch):
     copy = shutil.copytree(Path(optim.__file__).parent, tmp_path / "optim")
     monkeypatch.setattr(cache_key, "__file__", str(copy / "aot" / "key.py"))
-    monkeypatch.setattr(cache_key, "_digest_files", cache_key._digest_files.__wrapped__)
+    monkeypatch.setattr(cache_key, "_library", cache_key._library.__wrapped__)
     versions = [cache_key.code_version(Block())]
     for name in (
         "quantisation/weight_only",
@@ -281,3 +287,89 @@ def test_a_failed_compile_is_reported_and_leaves_nothing_behind(tmp_path, monkey
 def test_a_skip_that_no_tally_would_hear_is_a_warning(tmp_path, no_compiler):
     with pytest.warns(UserWarning, match="aoti was skipped"):
         optim.aoti(Stack(), store=Store(tmp_path))(torch.randn(2, 8))
+
+
+@pytest.mark.parametrize("stage", ["compile", "load"])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("NVML_SUCCESS == r INTERNAL ASSERT")])
+def test_running_out_of_memory_is_raised_and_not_remembered(tmp_path, quick_compiler, monkeypatch, stage, error):
+    def fail(*args):
+        raise error
+
+    fast, x = optim.aoti(randomised(Stack()), store=Store(tmp_path)), torch.randn(2, 8)
+    failing = (compiler.CompiledBlock, "_compile") if stage == "compile" else (compiler, "LoadedPackage")
+    with monkeypatch.context() as patch:
+        patch.setattr(*failing, fail)
+        with pytest.raises(RuntimeError) as raised:
+            fast(x)
+    with Tally().active() as tally:
+        fast(x)
+    assert (raised.value, tally.counts["aoti"], tally.skipped) == (error, 3, {})
+
+
+def test_a_package_whose_key_may_be_incomplete_is_checked_against_each_layer(tmp_path, quick_compiler):
+    gain = ContextVar("gain", default=1)  # its value cannot be seen from outside
+
+    class Swayed(Block):
+        def forward(self, x, given):
+            return super().forward(x, given * gain.get())
+
+    model = Stack()
+    model.layers = nn.ModuleList(Swayed() for _ in range(3))
+    assert attempt(randomised(model), Store(tmp_path)).counts["aoti"] == 3
+    gain.set(2)
+    tally = attempt(model, Store(tmp_path))
+    assert (tally.counts["aoti"], "differs from the block" in tally.skipped["aoti"]) == (0, True)
+
+
+def test_a_change_after_wrapping_does_not_reach_the_old_package(store, no_compiler):
+    fast, x = optim.aoti(randomised(Stack()), store=store), torch.randn(2, 8)
+    with Tally().active() as tally:
+        fast(x)
+        fast.train(not fast.training)(x)
+    assert (tally.counts["aoti"], list(tally.skipped)) == (3, ["aoti"])
+
+
+def test_a_block_that_reaches_outside_weights_is_skipped_by_name(store):
+    model, outside = Stack(), torch.zeros(2**22 + 1)
+    for layer in model.layers:
+        layer.tables = [outside]
+    assert "large tensors that are not its parameters" in attempt(model, store).skipped["aoti"]
+
+
+@pytest.mark.parametrize("corrupt", [False, True])
+def test_builders_of_one_package_all_succeed_and_agree(tmp_path, corrupt):
+    target, together = Target("cpu", "2", "code"), threading.Barrier(8)
+
+    def add(name, number):
+        def build(path):
+            path.write_bytes(bytes([number]))
+            together.wait(30)
+            return {"builder": number}
+
+        return Store(tmp_path).add(name, target, build).counts
+
+    for name in map(str, range(30)):
+        if corrupt:
+            (tmp_path / name / str(target) / "rubbish").mkdir(parents=True)
+        with ThreadPoolExecutor(8) as pool:
+            counts = list(pool.map(add, [name] * 8, range(8)))
+        stored = Store(tmp_path).find(name, target).counts
+        assert stored in counts if corrupt else counts == [stored] * 8
+        assert [home.name for home in (tmp_path / name).iterdir()] == [str(target)]
+
+
+def test_the_library_in_a_package_asks_for_no_executable_stack(built, tmp_path):
+    with zipfile.ZipFile(next(built[0].folder.rglob("*.pt2"))) as archive:
+        library = archive.extract(next(name for name in archive.namelist() if name.endswith(".so")), tmp_path)
+    headers = subprocess.run(["readelf", "-lW", library], capture_output=True, text=True, check=True).stdout
+    assert re.search(r"GNU_STACK.* (RWE?) ", headers)[1] == "RW"
+
+
+def test_a_gpu_without_the_cuda_toolkit_is_named_before_compiling(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "kernel_obstacle", lambda device: None)
+    for name in ("CUDA_HOME", "CPATH", "CPLUS_INCLUDE_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert "CUDA toolkit" in hardware.aoti_obstacle(torch.device("cuda"))
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "cuda.h").touch()
+    assert hardware.aoti_obstacle(torch.device("cuda")) is None

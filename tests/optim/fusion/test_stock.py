@@ -140,3 +140,14 @@ def test_fused_layers_replay_in_a_graph():
         for tokens in torch.randint(1, 99, (3, 1, 7), device="cuda"):
             assert relative_error(graphed(tokens), model(tokens).logits) < 0.03
     assert (tally.counts["steady_graph"], tally.counts["fusion"], tally.skipped) == (2, 3 * 6, {})
+
+
+def test_running_out_of_memory_in_the_check_is_not_a_refusal():
+    def full(*args):
+        raise RuntimeError("NVML_SUCCESS == r INTERNAL ASSERT FAILED")
+
+    model = stock("llama")
+    model.model.layers[0].mlp.register_forward_hook(full)
+    with pytest.raises(RuntimeError, match=r"^NVML") as raised:
+        optim.fuse(model)
+    assert not isinstance(raised.value, optim.Unavailable)
