@@ -1,4 +1,4 @@
-"""One static-shape decoder for Llama- and Qwen3-shaped weights. This is the baseline: plain PyTorch.
+"""One static-shape decoder for Llama, Mistral, Qwen2 and Qwen3 weights. This is the baseline: plain PyTorch.
 
 Shapes: T rows, H model width, D head width, C cache capacity. There is no batch dimension.
 """
@@ -19,6 +19,9 @@ from optim.layers.kv_cache import KVCache
 
 # cuDNN, the default on some GPUs, builds a plan for each new length, which costs more than a whole prefill.
 PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+"""The `model_type`s whose layers this decoder has."""
 
 # Where each part of a layer comes from in a transformers checkpoint. Several sources are concatenated.
 LAYER_SOURCES = {
@@ -47,14 +50,18 @@ class DecoderConfig:
     qk_norm: bool = True
     attention_bias: bool = False
     mlp_bias: bool = False
+    qkv_bias: bool = False
+    """Biases on Q, K and V alone, as in Qwen2. `attention_bias` puts one on the output too."""
 
     @classmethod
-    def from_transformers(cls, config: Mapping[str, Any], *, qk_norm: bool) -> DecoderConfig:
+    def from_transformers(cls, config: Mapping[str, Any], *, qk_norm: bool | None = None) -> DecoderConfig:
         """Read a `config.json`. Raises ValueError, naming it, for any feature that this decoder lacks."""
-        scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        kind = config.get("model_type")
+        scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        windowed = config.get("sliding_window", 4096) if kind == "mistral" else config.get("use_sliding_window")
         if config.get("hidden_act", "silu") != "silu":
             raise ValueError(f"The activation {config['hidden_act']!r} is not supported (only silu).")
-        if config.get("use_sliding_window") or set(config.get("layer_types") or ()) - {"full_attention"}:
+        if windowed or set(config.get("layer_types") or ()) - {"full_attention"}:
             raise ValueError("Sliding-window attention is not supported.")
         if scaling.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
             raise ValueError("Partial RoPE (partial_rotary_factor) is not supported.")
@@ -69,9 +76,10 @@ class DecoderConfig:
             eps=config.get("rms_norm_eps", 1e-6),
             rope_theta=scaling.get("rope_theta", config.get("rope_theta", 1e4)),
             rope_scaling=scaling,
-            qk_norm=qk_norm,
-            attention_bias=bool(config.get("attention_bias")),
-            mlp_bias=bool(config.get("mlp_bias")),
+            qk_norm=kind == "qwen3" if qk_norm is None else qk_norm,
+            attention_bias=kind not in ("mistral", "qwen2") and bool(config.get("attention_bias")),
+            mlp_bias=kind not in ("mistral", "qwen2", "qwen3") and bool(config.get("mlp_bias")),
+            qkv_bias=kind == "qwen2",
         )
         read.frequencies()
         return read
@@ -115,7 +123,8 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.head_counts = (config.heads, config.kv_heads, config.kv_heads)
         self.attention_norm = RMSNorm(config.width, config.eps)
-        self.qkv = nn.Linear(config.width, sum(self.head_counts) * config.head_dim, config.attention_bias)
+        biased = config.attention_bias or config.qkv_bias
+        self.qkv = nn.Linear(config.width, sum(self.head_counts) * config.head_dim, biased)
         self.q_norm = RMSNorm(config.head_dim, config.eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, config.eps) if config.qk_norm else nn.Identity()
         self.out = nn.Linear(config.heads * config.head_dim, config.width, config.attention_bias)

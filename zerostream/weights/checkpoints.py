@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from optim.clone import M, clone
-from zerostream.core.errors import CheckpointError
+from zerostream.core.errors import CheckpointError, ZerostreamError
 from zerostream.weights.upload import upload
 
 Layout = dict[str, dict[str, tuple[int, ...]]]
@@ -34,13 +35,28 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A field of this config that is missing, of the wrong type or not supported becomes one line that says so."""
+    try:
+        yield
+    except ZerostreamError:
+        raise
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks the field {error}.") from error
+    except Exception as error:  # transformers' validators raise nothing narrower
+        raise CheckpointError(f"{path} cannot be used: {' '.join(str(error).split())[:300]}") from error
+
+
 class Weights:
     """The tensors of `model.safetensors` in a folder, or of the shards that its index lists."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         index = folder / "model.safetensors.index.json"
-        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        # As in transformers, a single file wins over the index that an earlier, sharded save left behind.
+        sharded = index.exists() and not (folder / "model.safetensors").exists()
+        names = set(read_json(index).get("weight_map", {}).values()) if sharded else {"model.safetensors"}
         files = [_open(folder / name) for name in sorted(names)]
         self._holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
         self.seeded = any((file.metadata() or {}).get("weights") == "seeded" for file in files)
@@ -49,6 +65,11 @@ class Weights:
         """Load `module`. Every tensor must be in `layout`, with that shape, or match the pattern `unused`."""
         check_names([layout], self._holders.keys(), f"The checkpoint in {self.folder}", unused)
         return fill(module, layout, self._read)
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both tensors are there, with different values."""
+        held = [self._holders[name].get_tensor(name) for name in (first, second) if name in self._holders]
+        return len(held) == 2 and not torch.equal(*held)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return checked_tensor(self._holders[name].get_tensor(name), shape, f"{name} in {self.folder}")

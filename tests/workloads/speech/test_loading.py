@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from optim import Sampling
 from tests.helpers import published
+from tests.workloads.text.folders import edit
 from zerostream.core.errors import CheckpointError
 from zerostream.workloads.speech import Speech, loader
 from zerostream.workloads.speech.cloning import code_encoder
@@ -62,16 +64,16 @@ def test_a_missing_file_is_named(folder, file):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("damage", "message"),
     [
         (lambda tensors: tensors.pop("talker.codec_head.weight"), "lacks tensor talker.codec_head.weight"),
         (lambda tensors: tensors.update(stowaway=torch.ones(1)), "unexpected tensor stowaway"),
         (lambda tensors: tensors.update({"talker.model.norm.weight": torch.ones(5)}), "has shape [5], not [32]"),
     ],
 )
-def test_loading_is_strict(folder, edit, message):
+def test_loading_is_strict(folder, damage, message):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
+    damage(tensors)
     save_file(tensors, folder / "model.safetensors")
     assert message in refusal(folder)
 
@@ -86,6 +88,36 @@ def test_files_saved_on_windows_load_alike(folder):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
     assert Speech(str(folder)).config == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "talker", "predictor"),
+    [
+        ({}, Sampling(0.9, 50, 1, 1.05), Sampling(0.9, 50)),
+        ({"temperature": 0.5, "repetition_penalty": 1.2}, Sampling(0.5, 50, 1, 1.2), Sampling(0.9, 50)),
+        ({"do_sample": False, "subtalker_top_k": 7}, Sampling(0, 50, 1, 1.05), Sampling(0.9, 7)),
+        ({"subtalker_dosample": False, "subtalker_top_p": 0.5}, Sampling(0.9, 50, 1, 1.05), Sampling(0, 50, 0.5)),
+        ({"subtalker_temperature": 0.3, "top_k": 9}, Sampling(0.9, 9, 1, 1.05), Sampling(0.3, 50)),
+    ],
+)
+def test_the_talker_and_the_predictor_each_get_their_own_settings(folder, settings, talker, predictor):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    config = loader.read_config(folder)
+    assert (config.sampling, config.predictor_sampling) == (talker, predictor)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("generation_config.json", {"subtalker_top_p": "high"}, "top_p must be a number"),
+        ("generation_config.json", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("config.json", {"talker_config": None}, "config.json cannot be used"),
+        ("speech_tokenizer/config.json", {"decoder_config": {}}, "speech_tokenizer/config.json lacks the field"),
+    ],
+)
+def test_a_bad_setting_is_named(folder, file, change, message):
+    edit(folder / file, **change)
+    assert message in refusal(folder)
 
 
 def test_weights_are_seeded_if_their_metadata_says_so(folder):

@@ -1,4 +1,4 @@
-"""Random Llama and Qwen3 checkpoints, saved by transformers, against transformers."""
+"""Random checkpoints of each architecture, saved by transformers, against transformers."""
 
 import json
 
@@ -8,6 +8,7 @@ import transformers
 
 from optim import Options, Sampling, Store
 from tests.helpers import CPU, randomised, relative_error
+from tests.workloads.text.folders import edit
 from zerostream.core.errors import CheckpointError
 from zerostream.weights.hub import Source
 from zerostream.workloads.text import loader
@@ -21,6 +22,8 @@ MODELS = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **LLAMA3}}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"num_key_value_heads": 3, "head_dim": 16, "sliding_window": None}),
     "qwen3": ("qwen3", {"num_key_value_heads": 3, "head_dim": 24}),
 }
 
@@ -36,8 +39,31 @@ def saved(folder, name):
 @pytest.mark.parametrize("use", ["none", "fusion"])
 @pytest.mark.parametrize("name", MODELS)
 def test_step_by_step_logits_equal_transformers(tmp_path, name, use):
-    oracle, config = saved(tmp_path, name), loader.read_config(tmp_path)
-    engine = TextEngine(config, loader.load_network(config, Source(str(tmp_path)))[0], SeededChat(99), Store())
+    assert_equal_logits(tmp_path, saved(tmp_path, name), use)
+
+
+def test_a_trained_head_is_kept_though_the_config_says_tied(tmp_path):
+    saved(tmp_path, "biases")
+    edit(tmp_path / "config.json", tie_word_embeddings=True)
+    assert_equal_logits(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_rope_scaling_added_by_hand_wins_as_in_transformers(tmp_path):
+    saved(tmp_path, "linear")
+    edit(tmp_path / "config.json", rope_scaling={"type": "linear", "factor": 7.0})
+    assert_equal_logits(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_one_weight_file_wins_over_stale_shards_as_in_transformers(tmp_path):
+    saved(tmp_path, "qwen3")
+    saved(tmp_path / "new", "qwen3").save_pretrained(tmp_path / "whole")
+    (tmp_path / "whole" / "model.safetensors").rename(tmp_path / "model.safetensors")
+    assert_equal_logits(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def assert_equal_logits(folder, oracle, use="none"):
+    config = loader.read_config(folder)
+    engine = TextEngine(config, loader.load_network(config, Source(str(folder)))[0], SeededChat(99), Store())
     tokens = torch.randint(3, 99, (30,), device=CPU)
     request = TextRequest(seed=0, max_steps=20, prompt=tuple(tokens[:10].tolist()), sampling=Sampling())
     logits = torch.cat([logits for _, logits in engine.draws(request, Options.parse(use), tokens[10:])])
@@ -51,6 +77,11 @@ def test_step_by_step_logits_equal_transformers(tmp_path, name, use):
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "'yarn'"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"use_sliding_window": True}, "Sliding-window"),
+        ({"model_type": "mistral"}, "Sliding-window"),  # its default
+        ({"model_type": "mistral", "sliding_window": 64}, "Sliding-window"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "Sliding-window"),
+        ({"hidden_size": "48"}, "hidden_size"),
+        ({"num_hidden_layers": None}, "num_hidden_layers"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"partial_rotary_factor": 0.5}, "Partial RoPE"),
         ({"quantization_config": {"bits": 4}}, "quantised"),

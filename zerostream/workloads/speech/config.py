@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from optim import DecoderConfig
+from optim import DecoderConfig, Sampling
 
 SAMPLE_RATE = 24_000
 FRAME_SAMPLES = 1920
@@ -130,11 +130,21 @@ class SpeechConfig:
     code_encoder: CodeEncoderConfig = CodeEncoderConfig()
     speaker_encoder: SpeakerEncoderConfig = SpeakerEncoderConfig()
     """Only a checkpoint that clones has one."""
+    sampling: Sampling = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)  # noqa: RUF009
+    predictor_sampling: Sampling = Sampling(temperature=0.9, top_k=50)  # noqa: RUF009
+    max_frames: int = 2048
+    """For one segment. These three are `qwen-tts`'s defaults, for what `generation_config.json` leaves out."""
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any], codec: Mapping[str, Any]) -> SpeechConfig:
         talker, mode = config["talker_config"], config["tts_model_type"]
-        languages = talker["codec_language_id"]
+        languages = {name.lower(): row for name, row in talker["codec_language_id"].items()}
+        speakers, dialects = talker.get("spk_id") or {}, talker.get("spk_is_dialect") or {}
+        for name, row in (*speakers.items(), *languages.items()):
+            if not isinstance(row, int) or not 0 <= row < talker["vocab_size"]:
+                raise ValueError(f"The id of {name!r} is {row!r}, which is not a row of the talker's table.")
+        if mode == PRESET and not speakers:
+            raise ValueError("A CustomVoice model needs at least one speaker in spk_id.")
         return cls(
             # The talker's three RoPE axes always carry the same position, which is ordinary RoPE.
             talker=DecoderConfig.from_transformers(talker, qk_norm=True),
@@ -150,9 +160,9 @@ class SpeechConfig:
                     for name in ("pad", "bos", "eos_token", "think", "nothink", "think_bos", "think_eos")
                 ),
             ),
-            speakers={name.lower(): row for name, row in sorted(talker["spk_id"].items())},
+            speakers={name.lower(): row for name, row in sorted(speakers.items())},
             languages={name: row for name, row in sorted(languages.items()) if "dialect" not in name},
-            dialects={name.lower(): languages[said] for name, said in talker["spk_is_dialect"].items() if said},
+            dialects={name.lower(): languages[said.lower()] for name, said in dialects.items() if said},
             takes_instructions=mode == DESIGN or (mode == PRESET and config["tts_model_size"] != "0b6"),
             mode=mode,
             code_encoder=_known_fields(CodeEncoderConfig, codec.get("encoder_config", {})),

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from zerostream.core.errors import CheckpointError
-from zerostream.weights import seeded
-from zerostream.weights.checkpoints import Weights, fill, read_json
+from zerostream.weights import generation, seeded
+from zerostream.weights.checkpoints import Weights, fill, read_json, reading
 from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.code_encoder import CodeEncoder
 from zerostream.workloads.speech.cloning.speaker_encoder import SpeakerEncoder
 from zerostream.workloads.speech.codec import Codec
-from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET, SpeechConfig
+from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET, CodecConfig, SpeechConfig
 from zerostream.workloads.speech.model import SpeechModel
 from zerostream.workloads.speech.shared_codec import Codecs, SharedCodec
 
@@ -48,12 +48,20 @@ def read_config(folder: Path) -> SpeechConfig:
         raise CheckpointError(f"The architecture {kind!r} is not supported for speech (only qwen3_tts).")
     if (kind := config.get("tts_model_type")) not in (PRESET, DESIGN, CLONE):
         raise CheckpointError(f"This is a Qwen3-TTS {kind!r} checkpoint, not CustomVoice, VoiceDesign or Base.")
-    try:
-        return SpeechConfig.from_json(config, read_json(folder / CODEC_FOLDER / "config.json"))
-    except KeyError as error:
-        raise CheckpointError(f"A config.json in {folder} lacks the field {error}.") from error
-    except ValueError as error:
-        raise CheckpointError(str(error)) from error
+    with reading(folder / CODEC_FOLDER / "config.json"):
+        CodecConfig.from_json(codec := read_json(folder / CODEC_FOLDER / "config.json"))
+    with reading(folder / "config.json"):
+        read = SpeechConfig.from_json(config, codec)
+    with reading(path := folder / generation.FILE):
+        talker = read_json(path) if path.exists() else {}
+        predictor = {name: talker.get(f"subtalker_{name}") for name in ("temperature", "top_k", "top_p")}
+        predictor["do_sample"] = talker.get("subtalker_dosample")
+        return replace(
+            read,
+            sampling=generation.sampling(talker, read.sampling),
+            predictor_sampling=generation.sampling(predictor, read.predictor_sampling),
+            max_frames=generation.token_limit(talker, read.max_frames),
+        )
 
 
 def load_networks(config: SpeechConfig, source: Source | None, codecs: Codecs) -> Networks:
