@@ -1,4 +1,5 @@
 import struct
+import wave
 
 import numpy as np
 import pytest
@@ -86,6 +87,41 @@ def test_a_huge_file_is_refused_after_little_more_than_the_limit(tmp_path, monke
         header = (b"RIFF", size + 36, b"WAVEfmt ", 16, 1, 1, 24_000, 48_000, 2, 16, b"data", size)
         file.write(struct.pack("<4sI8sIHHIIHH4sI", *header))
         file.truncate(size + 44)
-    monkeypatch.setattr(clip, "_decode", lambda file: (decoded.append(len(part)) or part for part in decode(file)))
+    monkeypatch.setattr(clip, "_decode", lambda file: (decoded.append(part.shape[1]) or part for part in decode(file)))
     assert "too long" in refusal(tmp_path / "huge.wav")
     assert 30 < sum(decoded) / 24_000 < 32
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("a.mp3", {"codec": "libmp3lame"}, {"codec": "libmp3lame"}),
+        ("a.mp3", {"codec": "libmp3lame", "rate": 44_100, "layout": "stereo"}, {"codec": "libmp3lame", "rate": 48_000}),
+        ("a.mp3", {"codec": "libmp3lame", "rate": 44_100}, {"codec": "libmp3lame", "rate": 22_050}),
+        ("a.aac", {"codec": "aac", "write_id3v2": "1"}, {"codec": "aac", "write_id3v2": "1"}),
+        ("a.ogg", {"codec": "libopus", "rate": 48_000}, {"codec": "libopus", "rate": 48_000}),
+    ],
+)
+def test_files_joined_end_to_end_are_heard_one_after_the_other(clean, tmp_path, name, first, second):
+    halves = [save(tmp_path / name, half, **given).read_bytes() for half, given in ((clean, first), (-clean, second))]
+    (tmp_path / name).write_bytes(b"".join(halves))
+    found = read_clip(tmp_path / name)
+    assert abs(len(found) - 2 * len(clean)) < 0.25 * 24_000
+    match = pytest.importorskip("scipy.signal").correlate(found, clean, "valid") / (clean @ clean)
+    assert match[:3000].max() > 0.85
+    assert match[-6000:].min() < -0.85
+
+
+def test_an_mp3_with_a_hole_in_it_is_still_damaged(clean, tmp_path):
+    content = bytearray(save(tmp_path / "a.mp3", clean, "libmp3lame").read_bytes())
+    content[5000:7000] = bytes(2000)
+    (tmp_path / "a.mp3").write_bytes(content)
+    assert "damaged" in refusal(tmp_path / "a.mp3")
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.9), (0.9, -1), (1, 1)])
+def test_channels_in_opposite_phase_do_not_cancel(clean, tmp_path, gains):
+    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
+        file.setparams((2, 2, 24_000, 0, "NONE", ""))
+        file.writeframes(np.rint(np.outer(clean, gains) * 32767).astype("<i2").tobytes())
+    np.testing.assert_allclose(read_clip(tmp_path / "a.wav"), clean * np.abs(gains).mean(), atol=1e-4)
