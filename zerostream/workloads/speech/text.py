@@ -30,8 +30,8 @@ _SEAMLESS_BREAK = re.compile(rf"(?<=[{UNSPACED}])\n(?=[^ -~])|(?<=[^ -~])\n(?=[{
 _BREAKS = (r"(?<=[,;:] )|(?<=[，、；：])", r"(?<= )", r"(?<=.)")
 
 
-def read_text(path: Path) -> str:
-    content = read_small(path, "text file", MAX_FILE_BYTES)
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    content = read_small(path, "text file", limit)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
