@@ -14,9 +14,9 @@ WIDTH = 680
 INK, FIRST, SECOND = "#7d8590", "#d97706", "#0d9488"
 
 
-def arrivals(report: Comparison) -> str:
+def arrivals(report: Comparison, width: int = WIDTH) -> str:
     """Output delivered against time, for a typical run of each arm."""
-    left, right, top, bottom = 52, WIDTH - 24, 34, 206
+    left, right, top, bottom = 52, width - 24, 34, 206
     context, arms = report.context, report.arms[:2]
     last_ms = max([1e-3, *(ms for arm in arms for ms, _ in arm.arrivals)])
     most = max([1, *(steps for arm in arms for _, steps in arm.arrivals)])
@@ -39,12 +39,12 @@ def arrivals(report: Comparison) -> str:
         path = "".join(f"H{x(ms):.1f}V{y(steps):.1f}" for ms, steps in arm.arrivals)
         parts.append(f'<path d="M{left} {bottom}{path}" fill="none" stroke="{colour}" stroke-width="2.5"/>')
         parts.append(_text(right - 190 + 50 * index, 14, f"● {'AB'[index]}", colour=colour))
-    return _svg(bottom + 28, "When each arm's chunks arrived", parts)
+    return _svg(width, bottom + 28, "When each arm's chunks arrived", parts)
 
 
-def effects(report: Ablation) -> str:
+def effects(report: Ablation, width: int = WIDTH) -> str:
     """Each switch's two speed-ups with their intervals, on a log axis. Left of 1× is slower."""
-    left, right, top, row = 130, WIDTH - 60, 34, 44
+    left, right, top, row = 130, width - 60, 34, 44
     bottom = top + row * len(report.effects)
     speedups = [speedup for effect in report.effects for speedup in (effect.alone, effect.in_all)]
     # An early round's interval can be huge, and is cut off rather than allowed to squash the rest.
@@ -66,7 +66,8 @@ def effects(report: Ablation) -> str:
     for tick in (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20):
         if lowest <= math.log(tick) <= highest:
             parts.append(_line(x(tick), top - 6, x(tick), bottom, INK, "" if tick == 1 else 'opacity=".2"'))
-            parts.append(_text(x(tick), bottom + 16, f"{tick:g}×", "middle"))
+            if width >= WIDTH or tick not in (0.75, 1.5, 3):  # a phone has no room for these
+                parts.append(_text(x(tick), bottom + 16, f"{tick:g}×", "middle"))
     for index, effect in enumerate(report.effects):
         middle = top + row * (index + 0.5)
         parts += [
@@ -74,7 +75,7 @@ def effects(report: Ablation) -> str:
             mark(effect.alone, middle - 8, FIRST),
             mark(effect.in_all, middle + 8, SECOND),
         ]
-    return _svg(bottom + 26, "The speed-up of each switch, with 95% intervals", parts)
+    return _svg(width, bottom + 26, "The speed-up of each switch, with 95% intervals", parts)
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
@@ -89,8 +90,8 @@ def _text(x: float, y: float, text: str, anchor: str = "start", colour: str = IN
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'
 
 
-def _svg(height: int, title: str, parts: list[str]) -> str:
+def _svg(width: int, height: int, title: str, parts: list[str]) -> str:
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img" '
         f'font-family="system-ui, sans-serif" font-size="12.5"><title>{escape(title)}</title>{"".join(parts)}</svg>'
     )

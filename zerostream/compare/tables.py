@@ -13,6 +13,22 @@ from zerostream.compare.verdicts import snippet
 from zerostream.core.fidelity import Fidelity
 
 ABSENT = "–"
+ARCHITECTURES = {
+    ("speech", "seeded"): "Qwen3-TTS 0.6B",
+    ("speech", "seeded-base"): "Qwen3-TTS 0.6B Base",
+    ("speech", "seeded-1.7b"): "Qwen3-TTS 1.7B",
+    ("speech", "seeded-1.7b-base"): "Qwen3-TTS 1.7B Base",
+    ("speech", "seeded-1.7b-design"): "Qwen3-TTS 1.7B VoiceDesign",
+    ("text", "seeded"): "SmolLM2 135M",
+    ("text", "seeded-1.7b"): "Qwen3 1.7B",
+    ("video", "seeded"): "Causal Wan 2.1 1.3B",
+    ("video", "seeded-1.7b"): "Causal Wan 2.1 1.3B",
+}
+"""The published model whose shapes each full-size seeded model has."""
+CPU_CAVEAT = (
+    "A CPU's verdict says nothing about a GPU: there the switches save kernel launches and memory traffic, "
+    "while a CPU runs plain torch in place of the kernels."
+)
 
 
 @dataclass(frozen=True)
@@ -30,11 +46,55 @@ def headline(report: Comparison | Ablation) -> str:
     return f"B is {report.speedup}" if report.speedup.detectable else f"A against B: {report.speedup}"
 
 
+def decision(report: Comparison | Ablation) -> str:
+    """One sentence to decide from: which arm is faster, and what that costs."""
+    if isinstance(report, Ablation):
+        winner = set(Options.parse(report.winner).names)
+        found = [arm for arm in report.arms if set(arm.engaged) == winner]
+        if not winner or not found:
+            return "No set of switches is both faithful and detectably faster than all off."
+        best = max(found, key=lambda arm: arm.speedup.ratio)
+        cost = _cost(best.fidelity, report.floor)
+        return f"The winning set is {best.speedup.ratio:#.3g}× as fast as all off, and {cost}."
+    a, b = (f"{name} ({spaced(arm.switches)})" for name, arm in zip("AB", report.arms, strict=False))
+    times = report.speedup.ratio
+    if not report.speedup.detectable:
+        speed = f"Neither {a} nor {b} is detectably faster"
+    else:
+        speed = f"{b} is {times:#.3g}× as fast as {a}" if times > 1 else f"{a} is {1 / times:#.3g}× as fast as {b}"
+    return f"{speed}, and {_cost(report.fidelity, report.floor)}."
+
+
+def _cost(fidelity: Fidelity, floor: Fidelity | None) -> str:
+    """Against the error of BF16 itself, which everyone who serves a model already accepts."""
+    measure = "kl" if fidelity.latent_error is None else "latent_error"
+    error, yardstick = getattr(fidelity, measure), getattr(floor, measure, None)
+    if error is None:
+        return "the difference between their outputs is not finite"
+    if error <= 0:
+        return "their outputs do not differ"
+    if not yardstick or yardstick < 0:
+        cost = f"their outputs differ by {fidelity_cost(fidelity)}"
+    elif (times := error / yardstick) < 0.01:
+        cost = "their outputs differ by under a hundredth of BF16's own error"
+    else:
+        cost = f"their outputs differ by {format(times, ',.0f' if times >= 10 else '.2g')} times BF16's own error"
+    if fidelity.top1 is not None:
+        usual = "" if floor is None or floor.top1 is None else f" ({floor.top1:.1%} for BF16 against float32)"
+        cost += f", with the same top token {fidelity.top1:.1%} of the time{usual}"
+    return cost if fidelity.acceptable else f"{cost}, which is too far to trust"
+
+
+def model_name(workload: str, model: str) -> str:
+    return ARCHITECTURES.get((workload, model), model)
+
+
 def provenance(context: Context) -> str:
     weights = "trained weights" if context.weights == "trained" else "seeded random weights"
     versions = ", ".join(f"{name} {version}" for name, version in context.versions.items())
     return (
-        f"Model “{context.model}” with {weights}, in {context.dtype} on {context.device} ({versions}), {context.date}. "
+        f"{model_name(context.workload, context.model)} with {weights}, in {context.dtype} on {context.device} "
+        f"({versions}), {context.date}. "
         f"{context.rounds} rounds of {plural(context.steps, context.step_name)}, seed {context.seed}, "
         f"in {context.used_seconds:.1f} s of a {context.budget_seconds:g} s budget."
     )
@@ -51,6 +111,8 @@ def notes(report: Report) -> list[str]:
         found += [f"{score.label}, {arm}: {score.note}" for arm, score in zip("AB", report.scores, strict=False)]
     if report.context.weights != "trained":
         found.append("The weights are random, so fidelity shows numerical agreement and not quality.")
+    if report.context.device == "cpu":
+        found.append(CPU_CAVEAT)
     return list(dict.fromkeys([*found, *report.context.notes]))
 
 
@@ -179,7 +241,7 @@ def markdown_table(table: Table) -> str:
 
 
 def markdown(report: Comparison | Ablation) -> str:
-    parts = [f"## {_escaped(headline(report))}", _escaped(provenance(report.context))]
+    parts = [f"## {_escaped(headline(report))}", _escaped(decision(report)), _escaped(provenance(report.context))]
     for table in tables(report):
         parts += [f"### {_escaped(table.title)}", markdown_table(table)]
     if isinstance(report, Ablation):

@@ -74,6 +74,7 @@ def launch(catalogue: Catalogue, gpu: GpuCall, presets: Presets | None = None, *
     page = build_page(catalogue, gpu, presets or Presets())
     css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
     # The run history would keep every chunk of every stream in the browser's storage.
-    options = {"mcp_server": True, **options}
+    # Gradio's check of its own page gives up after 3 s, which a busy machine can take, and then ends the app.
+    options = {"mcp_server": True, "_frontend": False, **options}
     page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
     return page
