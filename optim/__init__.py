@@ -17,11 +17,12 @@ from optim.layers.sampling import Sampler, Sampling
 from optim.measure.ab import Speedup, compare
 from optim.measure.tally import Tally
 from optim.moved import MOVED
-from optim.options import SWITCHES, Options
-from optim.quantisation.weight_only import fp8, fp8_report
+from optim.options import CHOICES, SWITCHES, Options
+from optim.quantisation.weight_only import fp8, fp8_report, int8
 from optim.variants import Variants
 
 __all__ = [
+    "CHOICES",
     "SWITCHES",
     "Decoder",
     "DecoderConfig",
@@ -40,6 +41,7 @@ __all__ = [
     "fp8",
     "fp8_report",
     "fuse",
+    "int8",
 ]
 
 __getattr__ = MOVED.getter(__name__)

@@ -1,9 +1,9 @@
-"""The five switches."""
+"""The five switches, and `int8`, which can take the place of `fp8`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import product
 
 
@@ -16,6 +16,11 @@ class Options:
     fusion: bool = False
     steady_graph: bool = False
     predictor_graph: bool = False
+    int8: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fp8 and self.int8:
+            raise ValueError("fp8 and int8 are two formats for the same weights: choose one.")
 
     @classmethod
     def parse(cls, names: str | Iterable[str]) -> Options:
@@ -26,8 +31,10 @@ class Options:
             chosen = set(SWITCHES)
         if chosen == {"none"}:
             chosen = set()
-        if unknown := sorted(chosen - set(SWITCHES)):
-            raise ValueError(f"Unknown switch {unknown[0]!r}: use all, none, or any of {', '.join(SWITCHES)}.")
+        if chosen == {"all", "int8"}:
+            raise ValueError(f"all includes fp8, so it cannot have int8 too: use {','.join(ALL_WITH_INT8)}.")
+        if unknown := sorted(chosen - set(CHOICES)):
+            raise ValueError(f"Unknown switch {unknown[0]!r}: use all, none, or any of {', '.join(CHOICES)}.")
         return cls(**dict.fromkeys(chosen, True))
 
     @classmethod
@@ -38,10 +45,14 @@ class Options:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in SWITCHES if getattr(self, name)]
+        return [name for name in CHOICES if getattr(self, name)]
 
     def __str__(self) -> str:
-        return "all" if len(self.names) == len(SWITCHES) else ",".join(self.names) or "none"
+        return "all" if tuple(self.names) == SWITCHES else ",".join(self.names) or "none"
 
 
-SWITCHES = tuple(field.name for field in fields(Options))
+SWITCHES = ("aoti", "fp8", "fusion", "steady_graph", "predictor_graph")
+"""What `all` means."""
+CHOICES = ("aoti", "fp8", "int8", "fusion", "steady_graph", "predictor_graph")
+"""Every name that `use` takes."""
+ALL_WITH_INT8 = tuple(name for name in CHOICES if name != "fp8")

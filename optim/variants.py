@@ -1,4 +1,4 @@
-"""The eight forms of a model under `fp8`, `fusion` and `aoti`, each built when first asked for."""
+"""The forms of a model under `fp8` or `int8`, `fusion` and `aoti`, each built when first asked for."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from optim.clone import M
 from optim.fusion import fuse
 from optim.measure import tally
 from optim.options import Options
-from optim.quantisation.weight_only import fp8
+from optim.quantisation.weight_only import fp8, int8
 
 
 class Variants(Generic[M]):
-    """`variants[options]` is the model under those options; with all three off it is the original itself.
+    """`variants[options]` is the model under those options; with all of those off it is the original itself.
 
     A transform that cannot run here is left out, and the tally says why on every request that asks for it.
     `transforms` replaces the default for a switch, as in `fusion=my_fuse`.
@@ -28,6 +28,7 @@ class Variants(Generic[M]):
         self.original = model
         self._transforms: dict[str, Callable[[M], M]] = {
             "fp8": fp8,
+            "int8": int8,
             "fusion": fuse,
             "aoti": lambda module: aoti(module, store=store),
             **transforms,

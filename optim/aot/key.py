@@ -16,8 +16,8 @@ from optim.aot.store import digest
 from optim.clone import clone
 
 NEVER_TRACED = (
-    *("accelerator", "graphs", "measure/ab.py", "measure/ablation", "measure/fidelity.py"),
-    *("aot/loader.py", "aot/store.py", "moved.py", "options.py", "variants.py"),
+    *("accelerator", "graphs", "aot/loader.py", "aot/store.py", "moved.py", "options.py", "variants.py"),
+    *(f"measure/{name}.py" for name in ("ab", "ablation", "budget", "fidelity", "report", "rounds", "verdicts")),
 )
 """What no block calls into. Every other file of this library counts, so a new one cannot be forgotten."""
 
@@ -27,8 +27,8 @@ INDEX = "layer_idx"
 
 def label(block: nn.Module) -> str:
     """The readable part of a package's name."""
-    quantised = any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors_of(block).values())
-    return type(block).__name__ + (".fp8" if quantised else "")
+    dtypes = {tensor.dtype for tensor in tensors_of(block).values()}
+    return type(block).__name__ + ".fp8" * (torch.float8_e4m3fn in dtypes) + ".int8" * (torch.int8 in dtypes)
 
 
 def tensors_of(block: nn.Module) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from optim.layers.embeddings import Lookup, RowLinear
 from optim.layers.kv_cache import KVCache
 from optim.layers.sampling import Sampler
 from optim.measure import tally
-from optim.quantisation.weight_only import FP8Linear
+from optim.quantisation.weight_only import operands
 
 
 class FusedLayer(nn.Module):
@@ -38,15 +38,11 @@ class FusedLayer(nn.Module):
         tally.count("fusion")
         run, eps = kernels.for_tensor(x), self.eps
         norms = (self.q_norm.weight, self.k_norm.weight) if isinstance(self.q_norm, RMSNorm) else None
-        qkv = run.matvec(x, *_operands(self.qkv), norm=self.attention_norm.weight, eps=eps)
+        qkv = run.matvec(x, *operands(self.qkv), norm=self.attention_norm.weight, eps=eps)
         attended = run.attend(qkv, keys, values, position, cos, sin, norms, eps)
-        x = run.matvec(attended, *_operands(self.out), residual=x)
-        inner = run.matvec(x, *_operands(self.gate_up), norm=self.mlp_norm.weight, eps=eps, gated=True)
-        return run.matvec(inner, *_operands(self.down), residual=x)
-
-
-def _operands(linear: nn.Linear | FP8Linear) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return linear.operands() if isinstance(linear, FP8Linear) else (linear.weight, None, linear.bias)
+        x = run.matvec(attended, *operands(self.out), residual=x)
+        inner = run.matvec(x, *operands(self.gate_up), norm=self.mlp_norm.weight, eps=eps, gated=True)
+        return run.matvec(inner, *operands(self.down), residual=x)
 
 
 class FusedDecoder(Decoder):

@@ -25,3 +25,12 @@ def test_an_unknown_or_contradictory_switch_is_refused(text):
 def test_options_are_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         Options().fp8 = True
+
+
+def test_int8_takes_the_place_of_fp8_and_is_no_part_of_all():
+    five = Options.parse("aoti,int8,fusion,steady_graph,predictor_graph")
+    assert (five.int8, five.fp8, Options.parse(str(five))) == (True, False, five)
+    assert not Options.parse("all").int8
+    for both in ("fp8,int8", "all,int8"):
+        with pytest.raises(ValueError, match=r"fp8.* int8"):
+            Options.parse(both)

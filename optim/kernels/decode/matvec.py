@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,13 +25,27 @@ def load_rows(Weight, Scale, Bias, rows, columns, K: tl.constexpr, SCALED: tl.co
     return weight, scale, bias
 
 
+# The GPU's own conversion from integers is slow enough to show. A byte b + 128 under the exponent 0x64 is the
+# float16 1152 + b, so this takes four at a time with two shuffles and two subtractions.
+@triton.jit
+def widen(weight, PACKED: tl.constexpr):
+    if PACKED:
+        weight = tl.inline_asm_elementwise(
+            """{ .reg .b32 bytes, offset; xor.b32 bytes, $2, 0x80808080; mov.b32 offset, 0x64806480;
+            prmt.b32 $0, bytes, 0x64646464, 0x4140; prmt.b32 $1, bytes, 0x64646464, 0x4342;
+            sub.f16x2 $0, $0, offset; sub.f16x2 $1, $1, offset; }""",
+            "=r,=r,r", [weight], tl.float16, True, 4,
+        )  # fmt: skip
+    return weight.to(tl.float32)
+
+
 # fmt: off
 @triton.jit
 def chained_matvec(
-    X, Norm, Weight, Scale, Bias, Residual, Y,
+    X, Norm, Weight, Scale, Bias, Residual, Columns, Y,
     N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr,
     NORMED: tl.constexpr, SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, ADDED: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    BALANCED: tl.constexpr, PACKED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     if (N + N * GATED) * K >= 2**31:
@@ -42,6 +57,8 @@ def chained_matvec(
         up_weight, up_scale, up_bias = load_rows(Weight, Scale, Bias, rows + N, columns, K, SCALED, BIASED)
     if NORMED:
         norm = tl.load(Norm + columns, mask=columns < K, other=0.0)
+    if BALANCED:
+        balance = tl.load(Columns + columns, mask=columns < K, other=0.0)
 
     ready = wait_for_producer(CHAINED)
     outputs = ready + tl.program_id(1) * N + rows
@@ -52,9 +69,11 @@ def chained_matvec(
     if NORMED:  # it divides the results, so the products need not wait for it
         inverse = tl.rsqrt(tl.sum(x * x) / K + EPS)
         x *= norm.to(tl.float32)
-    y = tl.sum(weight.to(tl.float32) * x[None, :], 1) * (scale * inverse) + bias
+    if BALANCED:
+        x *= balance
+    y = tl.sum(widen(weight, PACKED) * x[None, :], 1) * (scale * inverse) + bias
     if GATED:
-        y *= tl.sigmoid(y) * (tl.sum(up_weight.to(tl.float32) * x[None, :], 1) * (up_scale * inverse) + up_bias)
+        y *= tl.sigmoid(y) * (tl.sum(widen(up_weight, PACKED) * x[None, :], 1) * (up_scale * inverse) + up_bias)
     if ADDED:
         y += residual.to(tl.float32)
     tl.store(Y + outputs, y.to(Y.dtype.element_ty))
@@ -97,6 +116,7 @@ def matvec(
     eps: float = 0.0,
     gated: bool = False,
     residual: Tensor | None = None,
+    columns: Tensor | None = None,
 ) -> Tensor:
     matrices = 2 if gated else 1
     outputs, inputs = weight.shape[0] // matrices, weight.shape[1]
@@ -106,7 +126,7 @@ def matvec(
     launch(
         chained_matvec,
         (outputs // rows, x.shape[0]),
-        *(x if tensor is None else tensor for tensor in (x, norm, weight, scale, bias, residual, y)),
+        *(x if tensor is None else tensor for tensor in (x, norm, weight, scale, bias, residual, columns, y)),
         N=outputs,
         K=inputs,
         EPS=eps,
@@ -115,6 +135,8 @@ def matvec(
         BIASED=bias is not None,
         GATED=gated,
         ADDED=residual is not None,
+        BALANCED=columns is not None,
+        PACKED=weight.dtype == torch.int8 and weight.is_cuda,  # the interpreter has no assembly
         BLOCK_N=rows,
         BLOCK_K=block_k,
         num_warps=warps,

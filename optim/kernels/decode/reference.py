@@ -35,10 +35,11 @@ def matvec(
     eps: float = 0.0,
     gated: bool = False,
     residual: Tensor | None = None,
+    columns: Tensor | None = None,
 ) -> Tensor:
     """RMSNorm, a linear, SwiGLU and a residual add, of which only the linear is compulsory.
 
-    `x` is [rows, K] and `weight` [N, K]. FP8 weights come with a float32 `scale` [N].
+    `x` is [rows, K] and `weight` [N, K]. 8-bit weights come with a float32 `scale` [N], and perhaps `columns` [K].
     With `gated`, the first half of the outputs gates the second.
     """
     if norm is not None:
@@ -46,7 +47,7 @@ def matvec(
     if scale is None:
         y = F.linear(x, weight, bias)
     else:
-        y = _fp8_product(x.float(), weight) * scale
+        y = _narrow_product(x.float() if columns is None else x * columns.float(), weight) * scale
         y = (y if bias is None else y + bias).to(x.dtype)
     if gated:
         gate, up = y.chunk(2, dim=-1)
@@ -54,12 +55,15 @@ def matvec(
     return y if residual is None else residual + y
 
 
-def _fp8_product(x: Tensor, weight: Tensor) -> Tensor:
+def _narrow_product(x: Tensor, weight: Tensor) -> Tensor:
     if torch.compiler.is_exporting():
         return F.linear(x, weight.float())
+    parts = weight.split(max(1, 2**18 // weight.shape[1]))
+    if weight.dtype == torch.int8:
+        return torch.cat([F.linear(x, part.float()) for part in parts], dim=-1)
     # A CPU casts FP8 one value at a time. Shifted into a float16, an E4M3 value is exactly itself / 256,
     # and that is done in vector registers, on slices that stay in the cache.
-    slices = (part.view(torch.int8).to(torch.int16) for part in weight.split(max(1, 2**18 // weight.shape[1])))
+    slices = (part.view(torch.int8).to(torch.int16) for part in parts)
     halves = (bits.bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16) for bits in slices)
     return torch.cat([F.linear(x, half.float()) for half in halves], dim=-1) * 256
 

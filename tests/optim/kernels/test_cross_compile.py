@@ -17,7 +17,7 @@ from optim.kernels.decode import attention, gpu, lookup, matvec, sampler  # noqa
 
 MODULES = (attention, lookup, matvec, sampler)
 POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.float8_e4m3fn: "*fp8e4nv"}
-POINTERS |= {torch.int32: "*i32", torch.bool: "*u1"}
+POINTERS |= {torch.int32: "*i32", torch.bool: "*u1", torch.int8: "*i8"}
 
 
 def build(kernel, tensors, constants, architecture):
@@ -80,3 +80,17 @@ def test_the_codecs_kernels_compile_and_fit_in_the_shared_memory_of_every_card(a
         assert "st.global" not in before
         assert "cp.async" not in before
         assert 0 < compiled.metadata.shared <= 99 * 1024
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_int8_weights_are_widened_without_the_slow_conversion(architecture, monkeypatch):
+    built = []
+
+    def launch(kernel, grid, *tensors, **constants):
+        built.append(build(kernel, tensors, {**constants, "PACKED": True, "CHAINED": architecture > 80}, architecture))
+
+    monkeypatch.setattr(matvec, "launch", launch)
+    x, weight = torch.zeros(1, 2048, dtype=torch.bfloat16), torch.zeros(64, 2048, dtype=torch.int8)
+    matvec.matvec(x, weight, torch.ones(64), gated=True, columns=torch.ones(2048))
+    assert built[0].asm["cubin"]
+    assert "cvt.rn.f32.s" not in built[0].asm["ptx"]

@@ -16,7 +16,7 @@ from optim.kernels.codec import reference as causal_reference
 from optim.kernels.decode import reference
 from optim.layers import rope
 from optim.layers.sampling import FORCING, INVALID, draw_noise, forcing_noise
-from optim.quantisation.weight_only import FP8Linear
+from optim.quantisation.weight_only import FP8Linear, Int8Linear
 from tests.helpers import ROOT, relative_error
 
 pytest.importorskip("triton")
@@ -53,7 +53,7 @@ def test_the_kernels_pass_in_the_interpreter():
     assert " passed, 1 skipped" in done.stdout
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("narrow", [None, FP8Linear, Int8Linear])
 @pytest.mark.parametrize(
     ("shape", "rows", "features"),
     [
@@ -64,15 +64,16 @@ def test_the_kernels_pass_in_the_interpreter():
         ((8, 2600), 1, "norm residual"),
     ],
 )
-def test_matvec(like, fp8, shape, rows, features):
+def test_matvec(like, narrow, shape, rows, features):
     linear = nn.Linear(shape[1], shape[0], bias="bias" in features).to(like)
-    operands = FP8Linear(linear).operands() if fp8 else (linear.weight, None, linear.bias)
+    operands = narrow(linear).operands() if narrow else (linear.weight, None, linear.bias)
     x = torch.randn(rows, shape[1]).to(like) * 3
     extras = {
         "norm": torch.randn(shape[1]).to(like) if "norm" in features else None,
         "residual": torch.randn(rows, shape[0]).to(like) if "residual" in features else None,
         "gated": "gated" in features,
         "eps": 0.5,
+        "columns": torch.rand(shape[1], device=like.device) + 0.5 if narrow and "bias" in features else None,
     }
     expected = reference.matvec(*on_cpu((x, *operands)), **{name: on_cpu(value) for name, value in extras.items()})
     assert relative_error(gpu.matvec(x, *operands, **extras).cpu(), expected) < TOLERANCE[like.dtype]
