@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from optim import Sampling
+from zerostream.weights.checkpoints import read_json
 
 FILE = "generation_config.json"
 
@@ -19,6 +21,12 @@ NEUTRAL = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     **dict.fromkeys(("dola_layers", "watermarking_config")),
 }
+
+
+def read(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The settings, and where they are from: older checkpoints keep them in `config.json`."""
+    path = folder / FILE if (folder / FILE).exists() else folder / "config.json"
+    return path, read_json(path)
 
 
 def refuse_unsupported(settings: Mapping[str, Any], supported: Container[str] = ()) -> None:

@@ -48,7 +48,7 @@ def read_folder(folder: Path) -> tuple[TextConfig, TemplateChat, Limits]:
     ends = {*config.end_tokens, *generation.listed(chat.end_token)}
     if strays := [token for token in ends if not isinstance(token, int) or not 0 <= token < config.vocabulary]:
         raise CheckpointError(f"The end token {strays[0]!r} of {folder} is not among its {config.vocabulary:,} tokens.")
-    path, settings = _generation(folder)
+    path, settings = generation.read(folder)
     with reading(path):
         stop = generation.listed(settings.get("stop_strings"))
         if not all(isinstance(text, str) and text for text in stop):
@@ -77,7 +77,7 @@ def read_config(folder: Path) -> TextConfig:
     config = _model_config(folder)
     with reading(folder / "config.json"):
         decoder = DecoderConfig.from_transformers(config.to_dict())
-    path, settings = _generation(folder)
+    path, settings = generation.read(folder)
     with reading(path):
         generation.refuse_unsupported(settings)
         # A checkpoint that says how to decode gets transformers' values for the rest, and any other gets ours.
@@ -93,12 +93,6 @@ def read_config(folder: Path) -> TextConfig:
             ),
             sampling=generation.sampling(settings, defaults),
         )
-
-
-def _generation(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """Older checkpoints keep their generation settings in `config.json`."""
-    path = folder / generation.FILE if (folder / generation.FILE).exists() else folder / "config.json"
-    return path, read_json(path)
 
 
 def load_network(config: TextConfig, source: Source | None) -> tuple[TextModel, str]:
