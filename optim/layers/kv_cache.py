@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from optim.layers import rope
 
@@ -19,15 +20,29 @@ class KVCache:
     """
 
     def __init__(self, config: DecoderConfig, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
-        shape = (config.kv_heads, capacity, config.head_dim)
         self.capacity = capacity
-        self.keys = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.layers)]
-        self.values = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.layers)]
+        self.held = torch.zeros(
+            2, config.layers, config.kv_heads, capacity, config.head_dim, device=device, dtype=dtype
+        )
+        self.keys, self.values = (list(half) for half in self.held)
+        self.filled = capacity
+        """No later position has been written. A caller that keeps this up to date makes `save` cheap."""
         self.position = torch.zeros(1, device=device, dtype=torch.int64)
         self.slots = torch.arange(capacity, device=device)
         self.cos, self.sin = rope.angles(self.slots, config.frequencies().to(device), dtype)
 
     def reset(self) -> None:
         # Masking is not enough: a NaN left in a masked slot would still poison the next stream.
-        torch._foreach_zero_(self.keys + self.values)
+        self.held.zero_()
         self.position.zero_()
+
+    def save(self) -> tuple[Tensor, Tensor]:
+        return self.held[:, :, :, : self.filled].clone(), self.position.clone()
+
+    def restore(self, saved: tuple[Tensor, Tensor]) -> None:
+        held, position = saved
+        filled = held.shape[3]
+        self.held[:, :, :, filled : self.filled].zero_()
+        self.held[:, :, :, :filled] = held
+        self.position.copy_(position)
+        self.filled = filled

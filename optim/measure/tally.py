@@ -49,6 +49,10 @@ class Tally:
     def setup_ms(self) -> float:
         return sum(cost.ms for cost in self.paid)
 
+    def adopt(self) -> None:
+        """Be the active tally for as long as the current `contextvars` context lasts."""
+        _active.set(self)
+
     @contextmanager
     def active(self) -> Iterator[Tally]:
         token = _active.set(self)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from optim import Tally
+from zerostream.core import clock
 
 DEFAULT_SECONDS = 20.0
 MAX_SECONDS = 3600.0
@@ -23,16 +23,20 @@ class Pace:
 
 
 class Budget:
-    """A clock that stops for compiling, which happens once, cannot be shortened, and is reported as set-up."""
+    """A clock that stops for compiling, which happens once, cannot be shortened, and is reported as set-up.
+
+    It also stops while other jobs have their turns.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self.compiling = seconds, 0.0
         self.notes: list[str] = []
-        self._start = time.perf_counter()
+        self._clock = clock.current()
+        self._start = self._clock.now()
 
     @property
     def used(self) -> float:
-        return time.perf_counter() - self._start - self.compiling
+        return self._clock.now() - self._start - self.compiling
 
     @property
     def left(self) -> float:

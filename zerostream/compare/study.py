@@ -1,12 +1,14 @@
 """Measuring several sets of switches on one request, within a budget.
 
-The methods that run the model are generators: they yield progress, and `Step`s at which the worker can cancel.
+The methods that run the model are generators: they yield progress, and `Step`s at which the scheduler can cancel
+them or step another job.
 """
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import date
 from importlib import metadata
@@ -16,9 +18,10 @@ import numpy as np
 import torch
 
 from optim import Options, hardware
-from optim.measure import ab
+from optim.measure import ab, tally
 from zerostream.compare.budget import MIN_STEPS, Budget, Pace
 from zerostream.compare.report import Arm, Context
+from zerostream.core import clock
 from zerostream.core.engine import Trace
 from zerostream.core.events import Chunk, Delivery, Status, Step
 from zerostream.core.fidelity import Fidelity
@@ -70,7 +73,7 @@ class Study:
             if self.settling:
                 self.paces.append((yield from self._probe_settling(options)))
                 continue
-            yield from self._run(self._fixed(MIN_STEPS), options, launches=self.launches[-1])
+            yield from self._run(self._fixed(MIN_STEPS), options, launches=self.launches[-1], timed=False)
             self.paces.append((yield from self._pace(options)))
 
     def sample(self, share: float) -> Working[list[tuple[Run, list[Chunk]]]]:
@@ -80,7 +83,7 @@ class Study:
         for options in self.arms:
             yield self._status("Making the outputs")
             chunks: list[Chunk] = []
-            samples.append(((yield from self._run(request, options, chunks)), chunks))
+            samples.append(((yield from self._run(request, options, chunks, timed=False)), chunks))
         if all(run.receipt.steps < request.max_steps for run, _ in samples) and request != self.request:
             self.budget.notes.pop()  # both ended by themselves, so nothing was cut
         return samples
@@ -112,7 +115,7 @@ class Study:
         # Libraries choose their algorithms when they first see a shape, which must not land on one arm.
         quickest = min(range(len(self.arms)), key=lambda index: self.paces[index].step_ms)
         if not self.settling:  # whose steps all have the shapes that the probe met
-            yield from self._run(request, self.arms[quickest])
+            yield from self._run(request, self.arms[quickest], timed=False)
         for done in range(MAX_ROUNDS):
             if done >= fewest_rounds and done % 2 == 0:
                 two_rounds = sum(run.receipt.run_ms for runs in self.timed for run in runs[-2:]) / 1e3
@@ -182,7 +185,9 @@ class Study:
         try:
             twin = Runner(self.workload, replace(placement, dtype=other), self.runner.store)
             traces = {placement.dtype: plain, other: self._trace(twin, request, Options(), plain)}
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not hardware.out_of_memory(error):
+                raise
             self.budget.notes.append(f"There is no BF16 floor: the GPU has no room for a {other} copy of the model.")
             return None
         return self.runner.engine.fidelity(traces["float32"], traces["bfloat16"])
@@ -190,6 +195,7 @@ class Study:
     def _trace(self, runner: Runner, request: Request, options: Options, forced: Trace | None) -> Trace:
         with self.runner.new_tally().active() as counted:
             trace = runner.engine.trace(request, options, forced)
+        tally.use(*counted.used)
         self.budget.excuse(counted)
         return trace
 
@@ -199,6 +205,7 @@ class Study:
         options: Options,
         chunks: list[Chunk] | None = None,
         launches: dict[str, tuple[int, int]] | None = None,
+        timed: bool = True,
     ) -> Working[Run]:
         def keep(delivery: Delivery) -> Step:
             if chunks is not None:
@@ -207,7 +214,9 @@ class Study:
 
         counted = self.runner.new_tally()
         counted.launches = launches
-        run = yield from self.runner.run(request, options, counted, deliver=keep)
+        yield Step()  # others have their turns between runs, and during those that are not timed
+        with clock.current().quiet() if timed else nullcontext():
+            run = yield from self.runner.run(request, options, counted, deliver=keep)
         self.budget.excuse(counted)
         return run
 

@@ -1,16 +1,18 @@
-"""A model on its device."""
+"""A model on its device, and the sessions that it serves."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from optim import Options
-from zerostream.core.events import Chunk, Ending, Step
+from optim import Options, Tally
+from optim.measure import tally
+from zerostream.core.errors import RequestError
+from zerostream.core.events import Chunk, Ending, Event, Status, Step
 from zerostream.core.fidelity import Fidelity, Score, token_fidelity
 
 
@@ -24,10 +26,85 @@ class Trace:
     """What to compare: for token models, logits [steps, ..., vocabulary]."""
 
 
+Steps = Generator[Step | Status | Chunk | None, None, Ending]
+"""A request's work, which can be put down at each `yield`. None is such a place with nothing to report."""
+
+
+class Session:
+    """One request's state. `steps` is its work, unless its engine steps it as part of a batch."""
+
+    batch: Hashable | None = None
+    """Sessions of one engine that have the same switches and the same `batch` are stepped together."""
+    crowded = False
+    """Other jobs share the GPU, so a step should not queue work far ahead."""
+
+    def __init__(self, request: Any, options: Options, steps: Steps | None = None) -> None:
+        self.request, self.options, self.steps = request, options, steps
+        self.tally = tally.current() or Tally()
+
+    @property
+    def waiting(self) -> bool:
+        """It can do nothing until it is sent something, and is not stepped."""
+        return False
+
+    def send(self, message: object) -> None:
+        raise RequestError("This request takes no further input.")
+
+    def ending(self) -> Ending:
+        """For a session that is cancelled now."""
+        return Ending("cancelled")
+
+    def advance(self) -> list[Event]:
+        """The tally is active for the step alone: held any longer, it would take other sessions' counts."""
+        assert self.steps is not None
+        try:
+            with self.tally.active():
+                event = next(self.steps)
+        except StopIteration as stop:
+            return [stop.value]
+        except Exception as error:
+            return [error]
+        return [] if event is None else [event]
+
+
 class Engine(ABC):
-    @abstractmethod
-    def stream(self, request: Any, options: Options) -> Generator[Step | Chunk, None, Ending]:
-        """Serve one request from a clean state, whatever the last one left behind."""
+    """Has either `open`, or just `stream` and then one slot. Only the scheduler's thread calls it."""
+
+    repeatable: ClassVar[bool] = False
+    """A request makes the same chunks each time, so one that ran out of memory can be made again and go on."""
+
+    def open(self, request: Any, options: Options) -> Session:
+        """Take a slot. The session starts from a clean state, whatever the last one left behind."""
+        if type(self).stream is Engine.stream:
+            raise TypeError(f"{type(self).__name__} must define open or stream.")
+        return Session(request, options, self.stream(request, options))
+
+    def step(self, sessions: Sequence[Session], options: Options) -> list[list[Event]]:
+        """Advance them all, and return each one's events. A failure is an event, which ends that session alone."""
+        return [session.advance() for session in sessions]
+
+    def close(self, session: Session) -> None:
+        """Give its slot back, at any point of its work."""
+        if session.steps is not None:
+            with session.tally.active():
+                session.steps.close()
+
+    def stream(self, request: Any, options: Options) -> Generator[Any, None, Ending]:
+        """Serve one request by itself: yields a `Step` for each step, and the chunks."""
+        if type(self).open is Engine.open:
+            raise TypeError(f"{type(self).__name__} must define open or stream.")
+        session = self.open(request, options)
+        try:
+            while not session.waiting:
+                for event in self.step([session], options)[0]:
+                    if isinstance(event, Ending):
+                        return event
+                    if isinstance(event, Exception):
+                        raise event
+                    yield event
+        finally:
+            self.close(session)
+        raise RequestError("This request waits for input, which only the service can send it.")
 
     @abstractmethod
     def trace(self, request: Any, options: Options, forced: Trace | None = None) -> Trace:

@@ -19,3 +19,7 @@ class DownloadError(CheckpointError):
 
 class RunError(ZerostreamError):
     """The model ran, and its result cannot be used."""
+
+
+class Overloaded(ZerostreamError):
+    """Every slot is taken and the queue is full. The same request may succeed later."""

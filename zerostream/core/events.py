@@ -39,3 +39,7 @@ class Delivery:
     chunk: Chunk
     steps: int
     elapsed_ms: float
+
+
+Event = Step | Status | Chunk | Ending | Exception
+"""What a step makes of a session. The last two end it."""

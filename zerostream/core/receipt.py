@@ -12,7 +12,7 @@ from optim.measure.tally import Cost
 
 @dataclass(frozen=True)
 class Receipt:
-    """Times leave set-up out, except for `setup_ms` itself."""
+    """The run's own times leave out its set-up, its wait in the queue and its pauses."""
 
     workload: str
     model: str
@@ -35,6 +35,10 @@ class Receipt:
     peak_memory_mb: float | None
     details: dict[str, Any]
     """The workload's own fields, which sit beside the others in JSON."""
+    queue_ms: float = 0.0
+    """From the request's arrival to its first step."""
+    paused_ms: float = 0.0
+    """After that, the time that went to other requests, or to waiting for its own input or reader."""
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import secrets
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from optim import Sampling
 from zerostream.core.errors import RequestError
 
 MAX_SEED = 2**53 - 1  # what a browser's numbers hold exactly
+MAX_MARKS = 100
+_SYMBOLS = re.compile(rf"[^\w\s\x00-\x7f]{{{MAX_MARKS + 1},}}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +27,34 @@ class Request:
     max_steps: int
     fixed_length: bool = False
     """Take exactly `max_steps`, never drawing the end token. For timing."""
+    seed_given: bool = True
+    """The caller chose the seed, and so expects one result whatever the load."""
+    path: str = "auto"
+    """The kernels that the caller asked for: `single`, `batched` or `auto`."""
+
+
+def check_size(text: str, what: str, limit: int) -> None:
+    """What must hold before a text is normalised or tokenised, which takes time in the square of a run of marks."""
+    if len(text) > limit:
+        raise RequestError(f"The {what} is too long: {len(text):,} characters, and the limit is {limit:,}.")
+    if has_runaway_marks(text):
+        raise RequestError(f"The {what} has more than {MAX_MARKS} combining marks in a row.")
+
+
+def has_runaway_marks(text: str) -> bool:
+    for run in _SYMBOLS.finditer(text):
+        marks = (character for character in run[0] if unicodedata.combining(unicodedata.normalize("NFD", character)[0]))
+        if next(islice(marks, MAX_MARKS, None), None):
+            return True
+    return False
 
 
 def checked_text(text: object, what: str, limit: int) -> str:
-    if not isinstance(text, str) or not text.replace("\ufeff", "").strip():
+    if text is not None and not isinstance(text, str):
+        raise RequestError(f"The {what} must be a string, not {type(text).__name__}.")
+    if text is None or not text.replace("\ufeff", "").strip():
         raise RequestError(f"The {what} is empty.")
-    if len(text) > limit:
-        raise RequestError(f"The {what} is too long: {len(text):,} characters, and the limit is {limit:,}.")
+    check_size(text, what, limit)
     try:
         text.encode()
     except UnicodeEncodeError as error:

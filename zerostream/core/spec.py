@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import ClassVar
 
 from zerostream.core.errors import DownloadError
+from zerostream.core.parameters import SamplingParameters, add_flags
 from zerostream.core.progress import say
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
@@ -20,19 +22,30 @@ class WorkloadSpec:
     default_model: ClassVar[str]
     purpose: ClassVar[str]
     """What its command does."""
+    command: ClassVar[str | None] = None
+    """Its command's name, if that is not the workload's."""
     file: ClassVar[str | None] = None
     """The metavar of `--out`, if the output is a file."""
 
     def add_flags(self, parser: ArgumentParser) -> None:
         """The workload's own flags, named after the parameters of its `request` method."""
+        if parameters := getattr(type(self).create, "parameters", None):
+            add_flags(parser, parameters)
+
+    def fits(self, folder: Path) -> bool:
+        """Whether the checkpoint in `folder`, of which only config.json may be there, is this workload's kind."""
+        return False
+
+    def open(self, model: str | None) -> Workload:
+        """The workload for a caller who wants this very model, or an error."""
+        return type(self).create(self.default_model if model is None else model)
 
     def add_commands(self, add: Callable[[str, str], ArgumentParser]) -> None:
         """Further commands: `add(name, purpose).set_defaults(run=...)`, where `run(args)` may return an exit status."""
 
     def request(self, workload: Workload, args: Namespace) -> Request:
-        return workload.request(
-            **{name: getattr(args, name) for name in inspect.signature(workload.request).parameters}
-        )
+        names = inspect.signature(workload.request).parameters
+        return workload.request(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
     def for_app(self, model: str | None) -> tuple[Workload, str | None]:
         """The loaded workload and, if seeded weights stand in for those asked for, the cause.
@@ -53,7 +66,4 @@ class WorkloadSpec:
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="0 cuts nothing")
-    parser.add_argument("--top-p", type=float, metavar="P", help="1 cuts nothing")
-    parser.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is no penalty")
+    add_flags(parser, SamplingParameters)

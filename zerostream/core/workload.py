@@ -1,19 +1,20 @@
-"""The contract between a workload and the worker.
+"""The contract between a workload and the service.
 
 A `Workload` lives in the web process: it checks requests and holds weights on the host.
-Its `Engine` lives in the worker: it owns GPU state, and turns one request at a time into chunks.
+Its `Engine` lives with the scheduler: it owns GPU state, and turns requests into chunks.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from optim import Options, Store
 from zerostream.core.engine import Engine
+from zerostream.core.parameters import Parameters
 from zerostream.core.requests import Request
 
 
@@ -23,6 +24,10 @@ class Workload(ABC):
     """What one step makes: a frame, a token."""
     step_seconds: ClassVar[float | None] = None
     """How long one step's output plays, where it does."""
+    parameters: ClassVar[type[Parameters] | None] = None
+    """The model that `request` is made from, by `request_method`."""
+    slots: ClassVar[int] = 1
+    """The most sessions that its engine can have open."""
     inapplicable: ClassVar[Mapping[str, str]] = {}
     """The switches that mean nothing here, each with the reason."""
     off_by_default: ClassVar[Mapping[str, str]] = {}
@@ -38,9 +43,8 @@ class Workload(ABC):
     weights: str
     """`trained` or `seeded`. Known once `load` has run."""
 
-    @abstractmethod
-    def request(self, *args: Any, **kwargs: Any) -> Request:
-        """Check a user's input. Its parameters are also the command's flags and the API's arguments."""
+    request: Callable[..., Request]
+    """Checks a user's input. Its parameters are also the command's flags and the API's arguments."""
 
     @abstractmethod
     def load(self) -> None:
@@ -61,6 +65,10 @@ class Workload(ABC):
     @abstractmethod
     def gpu_seconds(self, request: Any, options: Options) -> float:
         """A generous estimate of the GPU time that `request` needs, on a cold worker that has nothing to compile."""
+
+    def job(self, request: Any, options: Options) -> Any:
+        """The job that serves `request`, if that is not one session."""
+        return None
 
     def serving(self, request: Any) -> Workload:
         """The workload that runs `request`. One that offers several models returns the chosen one."""

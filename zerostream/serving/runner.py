@@ -1,19 +1,21 @@
-"""One workload on the device: runs a request, times it and writes its receipt."""
+"""One workload on the device: opens and steps its sessions, times them and writes their receipts."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 import torch
 
 from optim import SWITCHES, Options, Store, Tally, hardware
+from optim.cache import Cache
 from optim.measure import tally
-from zerostream.core.engine import Engine
-from zerostream.core.events import Chunk, Delivery, Ending, Step
+from zerostream.core.clock import Clock
+from zerostream.core.clock import current as current_clock
+from zerostream.core.engine import Engine, Session
+from zerostream.core.errors import RequestError
+from zerostream.core.events import Chunk, Delivery, Ending, Event, Step
 from zerostream.core.receipt import Receipt, account, by_kind
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
@@ -44,36 +46,82 @@ class Placement:
         return cls(device, dtype or "bfloat16")
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
-    """The record of one request. Times are in milliseconds from its start, with set-up taken out."""
+    """The record of one request. Times are in milliseconds from its start, with set-up and pauses taken out."""
 
     tally: Tally
     step_times: list[float] = field(default_factory=list)
     arrivals: list[tuple[float, int]] = field(default_factory=list)
     """For each chunk, its time and the steps delivered so far."""
     receipt: Receipt = field(init=False)
+    _: KW_ONLY
+    request: Any = None
+    options: Options = Options()  # noqa: RUF009
+    clock: Clock = field(default_factory=current_clock)
+    queue_ms: float = 0.0
+    engine: Engine = field(init=False)
+    session: Session = field(init=False)
+    held_bytes: int | None = None
+    """What the GPU held at the start, if the run's peak is being watched."""
+
+    def __post_init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self._start, self._paused_before = self.clock.now(), self.clock.paused
+
+    @property
+    def elapsed_ms(self) -> float:
+        return (self.clock.now() - self._start) * 1e3 - self.tally.setup_ms
+
+    @property
+    def paused_ms(self) -> float:
+        return (self.clock.paused - self._paused_before) * 1e3
+
+    @property
+    def steps(self) -> int:
+        return self.arrivals[-1][1] if self.arrivals else 0
+
+    @property
+    def alone(self) -> bool:
+        return self.clock.timing or not self.clock.crowded
 
 
 class Runner:
     def __init__(self, workload: Workload, placement: Placement, store: Store) -> None:
         self.workload, self.placement, self.store = workload, placement, store
         self.on_setup: Callable[[str], None] | None = None
+        self._engines: Cache[None, Engine] = Cache("upload")
 
     @property
     def engine(self) -> Engine:
-        engine, cost = self._started
-        tally.use(cost)
-        return engine
-
-    @cached_property
-    def _started(self) -> tuple[Engine, tally.Cost]:
-        with tally.setup("upload") as cost:
-            self.workload.load()
-            return self.workload.start(self.placement.device, DTYPES[self.placement.dtype], self.store), cost
+        """Started when first needed, and again if it has been evicted."""
+        return self._engines.get(None, self._start_engine)
 
     def new_tally(self) -> Tally:
-        return Tally(on_setup=self.on_setup)
+        return Tally(on_setup=self.on_setup or (tally.current() or Tally()).on_setup)
+
+    def open(self, run: Run) -> None:
+        if self.placement.device.type == "cuda" and run.alone:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            run.held_bytes = torch.cuda.memory_allocated()
+        run.begin()
+        with run.tally.active():
+            run.engine = self.engine
+            run.session = run.engine.open(run.request, run.options)
+
+    def step(self, runs: Sequence[Run]) -> list[list[Any]]:
+        """Each one's events, with a `Delivery` for each chunk, and its `Receipt` or an exception at its end."""
+        for run in runs:
+            run.session.crowded = not run.alone
+        happened = runs[0].engine.step([run.session for run in runs], runs[0].options)
+        return [[self._record(run, event) for event in events] for run, events in zip(runs, happened, strict=True)]
+
+    def close(self, run: Run) -> None:
+        run.engine.close(run.session)
+        del run.engine, run.session  # a record must not keep a model on the GPU
 
     def run(
         self,
@@ -82,56 +130,59 @@ class Runner:
         counted: Tally | None = None,
         deliver: Callable[[Delivery], Step | Delivery] = lambda delivery: delivery,
     ) -> Generator[Step | Delivery, None, Run]:
-        """Yields each step, and what `deliver` makes of each chunk."""
-        run = Run(counted or self.new_tally())
-        held = self._start_memory_watch()
-        start, steps = time.perf_counter(), 0
-        with run.tally.active(), closing(self.engine.stream(request, options)) as stream:
-            while True:
-                try:
-                    event = next(stream)
-                except StopIteration as stop:
-                    ending: Ending = stop.value
-                    break
-                now = (time.perf_counter() - start) * 1e3 - run.tally.setup_ms
-                if isinstance(event, Chunk):
-                    steps += event.steps
-                    run.arrivals.append((now, steps))
-                    yield deliver(Delivery(event, steps, now))
-                else:
-                    run.step_times.append(now)
-                    yield event
-        run_ms = (time.perf_counter() - start) * 1e3 - run.tally.setup_ms
-        run.receipt = self._receipt(request, options, run, ending, run_ms, held)
-        return run
+        """One request from start to end, for a job that makes several. Yields each step, and what `deliver` makes of
+        each chunk."""
+        run = Run(counted or self.new_tally(), request=request, options=options)
+        job = tally.current() or Tally()
+        try:
+            self.open(run)
+            while not run.session.waiting:
+                events = self.step([run])[0]
+                job.used |= run.tally.used  # so that none of it is evicted meanwhile
+                for event in events:
+                    if isinstance(event, Receipt):
+                        return run
+                    if isinstance(event, Exception):
+                        raise event
+                    yield deliver(event) if isinstance(event, Delivery) else event
+            raise RequestError("This request waits for input, which only a stream can be sent.")
+        finally:
+            job.used |= run.tally.used
+            job.short_of_memory |= run.tally.short_of_memory
+            if hasattr(run, "session"):
+                self.close(run)
 
-    def _start_memory_watch(self) -> int | None:
-        if self.placement.device.type != "cuda":
-            return None
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated()
+    def _start_engine(self) -> Engine:
+        self.workload.load()
+        return self.workload.start(self.placement.device, DTYPES[self.placement.dtype], self.store)
 
-    def _peak_memory_mb(self, counted: Tally, held: int | None) -> float | None:
+    def _record(self, run: Run, event: Event) -> Any:
+        if isinstance(event, Chunk):
+            run.arrivals.append((now := run.elapsed_ms, steps := run.steps + event.steps))
+            return Delivery(event, steps, now)
+        if isinstance(event, Ending):
+            return self.receipt(run, event)
+        run.step_times.append(run.elapsed_ms)
+        return event
+
+    def _peak_memory_mb(self, run: Run) -> float | None:
         """What the run would need alone: all that it relies on, plus its passing peak. Other variants do not count."""
-        if held is None:
+        if (held := run.held_bytes) is None or not run.alone:  # the GPU's peak would be partly another's
             return None
         passing = torch.cuda.max_memory_allocated() - max(held, torch.cuda.memory_allocated())
-        return round((sum(cost.gpu_bytes for cost in counted.used) + passing) / 1e6, 1)
+        return round((sum(cost.gpu_bytes for cost in run.tally.used) + passing) / 1e6, 1)
 
-    def _receipt(
-        self, request: Request, options: Options, run: Run, ending: Ending, run_ms: float, held: int | None
-    ) -> Receipt:
-        workload, counted = self.workload, run.tally
+    def receipt(self, run: Run, ending: Ending) -> Receipt:
+        workload, counted, request, options = self.workload, run.tally, run.request, run.options
+        steps, run_ms = run.steps, max(run.elapsed_ms, 1e-6)
         engaged, skipped = account(options, counted, workload.inapplicable)
-        steps = run.arrivals[-1][1] if run.arrivals else 0
         notes = [
             "Random weights: the timing is real, the output is noise." if workload.weights == "seeded" else None,
             self.placement.note,
             *(f"Ran without {name}: {why}." for name, why in counted.skipped.items() if name not in SWITCHES),
             ending.note,
         ]
-        return Receipt(
+        run.receipt = Receipt(
             workload=workload.name,
             model=workload.model,
             weights=workload.weights,
@@ -150,6 +201,9 @@ class Runner:
             steps=steps,
             steps_per_second=round(steps / run_ms * 1e3, 3),
             stop_reason=ending.stop_reason,
-            peak_memory_mb=self._peak_memory_mb(counted, held),
+            peak_memory_mb=self._peak_memory_mb(run),
             details={**workload.rates(steps, run_ms / 1e3), **ending.details},
+            queue_ms=round(run.queue_ms, 2),
+            paused_ms=round(run.paused_ms, 2),
         )
+        return run.receipt

@@ -1,106 +1,172 @@
-"""The worker: one thread that owns all GPU state and takes jobs in turn."""
+"""The service, of which every front end is a thin client."""
 
 from __future__ import annotations
 
-import gc
+import copy
+import inspect
 import math
-import os
 import threading
-from collections.abc import Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
-from queue import Empty, SimpleQueue
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterable, Generator, Iterable, Mapping
 from typing import Any
 
-import torch
-
-from optim import Store
-from zerostream.core.errors import RunError
-from zerostream.core.events import Status, Step
+from optim import Options, Store
+from optim.cache import Cache
+from zerostream.core.errors import Overloaded, RequestError
+from zerostream.core.parameters import OPEN, describe
+from zerostream.core.requests import Request, as_request_error
 from zerostream.core.workload import Workload
-from zerostream.serving.jobs import Job
-from zerostream.serving.runner import Placement, Runner
+from zerostream.serving import scheduler
+from zerostream.serving.handle import Handle
+from zerostream.serving.inbox import Inbox
+from zerostream.serving.jobs import Job, Stream
+from zerostream.serving.pump import pump
+from zerostream.serving.runner import Placement, Runner, default_options
+from zerostream.serving.tasks import READING_SECONDS, StreamTask, Task
 
-SETUP_MESSAGES = {
-    "upload": "Preparing the model…",
-    "kernel": "Preparing Triton kernels…",
-    "compile": "Compiling an AOTI package. This happens once and can take a minute…",
-}
+Switches = str | Iterable[str] | Options | None
+QUEUE = 64
+READ_AHEAD_SECONDS = 60
+"""A stream that is this far ahead of its reader waits for it."""
 
 
-class Worker:
-    """Jobs run whole, one after another, so they can share caches and graphs.
+class BaseService(ABC):
+    """Checks requests where the caller is. A subclass runs them: here, or behind a GPU call."""
 
-    They run on one lasting thread because Gradio moves a generator between threads, while grad mode, CUDA
-    streams and cuDNN's plans belong to a thread. A slow reader never holds the GPU up.
-    """
+    def __init__(self, workloads: Mapping[str, Workload], slots: int | None, queue: int | None) -> None:
+        if (slots is not None and slots < 1) or (queue is not None and queue < 0):
+            raise RequestError("There must be at least one slot, and a queue of 0 or more.")
+        self.workloads, self.slots, self.queue = workloads, slots, queue
+        self._handles: dict[Handle, str | None] = {}
+        self._taken, self._counting = Counter[str | None](), threading.Lock()
+        self._background = False
 
-    def __init__(self, workloads: Mapping[str, Workload], dtype: str | None = None, store: Store | None = None) -> None:
-        self.workloads, self.dtype, self.store = workloads, dtype, store or Store()
-        self._runners: dict[Workload, Runner] = {}
-        self._threads: dict[int, ThreadPoolExecutor] = {}
+    def submit(self, workload: str, parameters: Mapping[str, Any] | Request, options: Switches = None) -> Handle:
+        """Check a request and start it. A parameter that can be streamed in may be an iterable, async or not."""
+        pieces, model = None, workload in self.workloads and self.workloads[workload].parameters
+        if model and not isinstance(parameters, Request):
+            for name in (each.name for each in describe(model) if each.streamed):
+                value = parameters.get(name)
+                if isinstance(value, Iterable | AsyncIterable) and not isinstance(value, str | bytes | dict):
+                    pieces, parameters = value, {**parameters, name: OPEN}
+        handle = self.start(self.job(workload, parameters, options))
+        if pieces is not None:
+            handle.feed(pieces)
+        return handle
+
+    def job(self, workload: str, parameters: Mapping[str, Any] | Request, options: Switches = None) -> Job:
+        """The checking half of `submit`, which may read files and load a model. `start` never waits."""
+        if workload not in self.workloads:
+            raise RequestError(f"Unknown workload {str(workload)[:40]!r}: choose from {', '.join(self.workloads)}.")
+        served = self.workloads[workload]
+        if not isinstance(options, Options):
+            with as_request_error():
+                options = default_options(served) if options is None else Options.parse(options)
+        request = parameters if isinstance(parameters, Request) else _checked(served, parameters)
+        return served.job(request, options) or Stream(workload, request, options)
+
+    def start(self, job: Job) -> Handle:
+        """Raises `Overloaded`, at once, if the workload's slots and queue are all taken."""
+        workload, name = self.workloads[job.workload], None if self._background else job.workload
+        handle = Handle(math.ceil(READ_AHEAD_SECONDS / (workload.step_seconds or READING_SECONDS)))
+        with self._counting:
+            if name and self.queue is not None and self._taken[name] >= self._slots(workload) + self.queue:
+                raise Overloaded(
+                    f"The server is busy: {self._taken[name]} {name} requests are ahead. Try again shortly."
+                )
+            self._handles[handle] = name
+            self._taken[name] += 1
+        handle.on_finish = self._forget
+        try:
+            self._launch(job, handle)
+        except BaseException:
+            self._forget(handle)
+            raise
+        return handle
+
+    @property
+    def running(self) -> int:
+        """The jobs that have started and not ended, queued ones included."""
+        return len(self._handles)
+
+    def close(self) -> None:
+        """Cancel every job."""
+        for handle in list(self._handles):
+            handle.cancel()
+
+    def gpu_seconds(self, job: Job) -> int:
+        return math.ceil(job.gpu_seconds(self._workload(job)))
+
+    @abstractmethod
+    def _launch(self, job: Job, handle: Handle) -> None: ...
+
+    def _workload(self, job: Job) -> Workload:
+        return self.workloads[job.workload].serving(job.request)
+
+    def _slots(self, workload: Workload) -> int:
+        return min(workload.slots, self.slots or workload.slots)
+
+    def _forget(self, handle: Handle) -> None:
+        with self._counting:
+            if handle in self._handles:
+                self._taken[self._handles.pop(handle)] -= 1
+
+
+class Service(BaseService):
+    """Runs jobs on this process's device. A workload has up to `slots` at once, and up to `queue` more wait."""
+
+    def __init__(
+        self,
+        workloads: Mapping[str, Workload],
+        dtype: str | None = None,
+        store: Store | None = None,
+        *,
+        slots: int | None = None,
+        queue: int | None = QUEUE,
+    ) -> None:
+        super().__init__(workloads, slots, queue)
+        self.dtype, self.store = dtype, store or Store()
+        self.runners: Cache[Workload, Runner] = Cache()
 
     def run(self, job: Job, pulse: float | None = None) -> Generator[Any, None, None]:
         """The job's events. Closing the generator cancels the job at its next step.
 
         With `pulse`, a `Step` is also yielded after that many quiet seconds, for a caller that can stop only then.
         """
-        events: SimpleQueue[Any] = SimpleQueue()
-        cancelled = threading.Event()
-        # Threads do not survive a fork, so each ZeroGPU process starts its own.
-        thread = self._threads.setdefault(os.getpid(), ThreadPoolExecutor(1, "zerostream-gpu"))
-        future = thread.submit(self._serve, job, events, cancelled)
-        future.add_done_callback(lambda _: events.put(None))
+        handle = self.start(job.job if isinstance(job, Inbox) else job)
         try:
-            while (event := _next_event(events, pulse)) is not None:
+            if isinstance(job, Inbox):
+                job.forward(handle)
+            while (event := handle.get(pulse)) is not None:
                 yield event
-            future.result()
         finally:
-            cancelled.set()
-            if not future.cancel():
-                wait([future], timeout=2)  # the step in hand ends before the platform takes the GPU back
+            handle.cancel()
+            handle.done.wait(2)  # the step in hand ends before the platform takes the GPU back
 
-    def gpu_seconds(self, job: Job) -> int:
-        return math.ceil(job.gpu_seconds(self._workload(job)))
-
-    def _workload(self, job: Job) -> Workload:
-        return self.workloads[job.workload].serving(job.request)
-
-    @torch.no_grad()
-    def _serve(self, job: Job, events: SimpleQueue[Any], cancelled: threading.Event) -> None:
-        """Models stay on the GPU until it fills. Then all are dropped, and a job that has sent nothing starts again."""
-        workload, begun = self._workload(job), False
-        while not cancelled.is_set():
-            crowded = bool(self._runners.keys() - {workload})
-            try:
-                with closing(job.run(self._runner(workload, events))) as running:
-                    for event in running:
-                        if cancelled.is_set():
-                            break
-                        if not isinstance(event, Step):
-                            begun = begun or not isinstance(event, Status)
-                            events.put(event)
-                return
-            except torch.OutOfMemoryError:
-                self._runners.clear()
-            gc.collect()  # here, where the exception no longer holds the failed job's tensors
-            torch.cuda.empty_cache()
-            if begun or not crowded:
-                raise RunError(f"The GPU has too little free memory for {workload.model}.")
-
-    def _runner(self, workload: Workload, events: SimpleQueue[Any]) -> Runner:
-        def announce(kind: str) -> None:
-            if kind in SETUP_MESSAGES:
-                events.put(Status(SETUP_MESSAGES[kind]))
-
-        if workload not in self._runners:
-            self._runners[workload] = Runner(workload, Placement.choose(self.dtype), self.store)
-        self._runners[workload].on_setup = announce
-        return self._runners[workload]
+    def _launch(self, job: Job, handle: Handle) -> None:
+        if conduct := getattr(job, "conduct", None):
+            inner = copy.copy(self)
+            inner._background = True  # its jobs are never refused, and give way to callers' own
+            return pump(conduct(inner, handle), handle, paced=True)
+        workload = self._workload(job)
+        runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
+        task = StreamTask if getattr(type(job), "run", None) is Stream.run else Task
+        scheduler.shared().add(task(job, runner, handle, self._slots(workload), self._background))
 
 
-def _next_event(events: SimpleQueue[Any], patience: float | None) -> Any:
+class Worker(Service):
+    """A service that refuses nobody."""
+
+    def __init__(self, workloads: Mapping[str, Workload], dtype: str | None = None, store: Store | None = None) -> None:
+        super().__init__(workloads, dtype, store, queue=None)
+
+
+def _checked(workload: Workload, given: Mapping[str, Any]) -> Request:
     try:
-        return events.get(timeout=patience)
-    except Empty:
-        return Step()
+        return workload.request(**given)
+    except TypeError:
+        known = inspect.signature(workload.request).parameters
+        if unknown := [name for name in given if name not in known]:
+            raise RequestError(f"Unknown parameter {str(unknown[0])[:40]!r}: choose from {', '.join(known)}.") from None
+        raise

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +22,7 @@ class Prefill:
 
     def __init__(self, decoder: Decoder, state: KVCache) -> None:
         self.decoder, self.state = decoder, state
-        self._graphed = cache(lambda step, on: Graphed(step, "steady_graph", enabled=on))
+        self._graphed = {step: Graphed(step, "steady_graph") for step in (Decoder.prefill, fused_prefill)}
 
     def __call__(self, rows: Tensor, options: Options, variant: Decoder | None = None) -> Tensor:
         """Start a stream from `rows` [T, H], on a clean cache; returns the last row's hidden state.
@@ -35,7 +33,9 @@ class Prefill:
         step = fused_prefill if isinstance(variant, FusedDecoder) else Decoder.prefill
         length = torch.full((1,), len(rows), device=rows.device)
         if not rows.is_cuda:
+            self.state.filled = len(rows)
             return step(self.decoder, rows, self.state, length)
         bucket = min(self.state.capacity, max(SMALLEST_BUCKET, 1 << (len(rows) - 1).bit_length()))
+        self.state.filled = bucket
         padded = F.pad(rows, (0, 0, 0, bucket - len(rows)))
-        return self._graphed(step, options.steady_graph)(self.decoder, padded, self.state, length)
+        return self._graphed[step].under(options)(self.decoder, padded, self.state, length)

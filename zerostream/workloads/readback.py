@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -26,3 +28,15 @@ class Readback:
         if INVALID in tokens:
             raise RunError("The model's logits are not finite: the checkpoint is damaged, or its values overflowed.")
         return tokens
+
+
+def one_ahead(drawn: Iterator[Readback]) -> Iterator[Readback]:
+    """After the first token, queue each step before reading the last one's, so that the GPU never waits for the host.
+
+    Eager steps do without: the host is their bottleneck, and this would only make every token late.
+    """
+    yield next(drawn)
+    waiting = next(drawn, None)
+    while waiting is not None:
+        ready, waiting = waiting, next(drawn, None)
+        yield ready

@@ -26,7 +26,7 @@ def runner(device):
 def test_chunked_audio_equals_a_one_shot_decode(runner, tuned, sizes, monkeypatch):
     codes, codec = torch.randint(2048, (110, 16)), SPEECH.networks.codec
     frames = (Frame(row, row, row) for row in codes.to(runner.placement.device))
-    monkeypatch.setattr(runner.engine, "frames", lambda *_: frames)
+    monkeypatch.setattr(runner.engine.loop, "frames", lambda *_, **__: frames)
     result = run(runner, replace(fixed(HELLO, 110), chunk_frames=sizes), tuned)
     assert [len(chunk.samples) for chunk in result.chunks] == [1920 * chunk.steps for chunk in result.chunks]
     assert [chunk.steps for chunk in result.chunks[: len(sizes)]] == list(sizes)
@@ -43,7 +43,7 @@ def test_a_primed_codec_goes_on_as_if_it_had_sounded_the_reference(runner, tuned
     for _ in range(2):  # the second time replays
         vocoder.reset()
         vocoder.prime(there[:length], tuned)
-        sequel = vocoder.sound(list(there[length:]), 2, tuned).samples
+        sequel = vocoder.begin(list(there[length:]), 2, tuned)().samples
         assert snr_db(sequel, codec.decode(codes, CodecState(codec))[-2 * 1920 :].numpy()) > (
             40 if there.is_cuda else 80
         )

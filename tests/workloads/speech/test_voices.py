@@ -139,10 +139,10 @@ def test_each_model_is_loaded_on_first_use_and_all_share_one_codec(saved):
     for speech, given in zip(router.offered(), [{}, {"instruct": "Low."}, {"voice": saved}], strict=True):
         request = router.request("Hi.", max_frames=2, **given)
         assert speech.loaded
-        assert speech not in worker._runners
+        assert worker.runners.peek(speech) is None
         assert Result.of(worker.run(Stream("speech", request, NONE))).receipt.model == speech.model
     assert len({speech.networks.codec for speech in router.offered()}) == 1
-    assert len({runner.engine.vocoder.codec for runner in worker._runners.values()}) == 1
+    assert len({runner.engine.vocoder.codec for runner in worker.runners.values()}) == 1
 
 
 def test_folders_share_a_codec_only_if_it_is_the_same(tiny_checkpoints, voice_checkpoints, tmp_path):

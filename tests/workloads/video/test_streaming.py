@@ -113,7 +113,7 @@ def test_after_a_failure_mid_stream_the_next_stream_works_and_memory_is_level(vi
 
 def test_the_sampler_follows_the_distilled_schedule(video, monkeypatch):
     engine, seen = runner_for(video).engine, []
-    monkeypatch.setattr(engine, "_noise", lambda: torch.full(TINY.latent_shape, 2.0))
+    monkeypatch.setattr(engine.context, "noise", lambda: torch.full(TINY.latent_shape, 2.0))
     denoiser = engine.context.denoiser(NONE)
     monkeypatch.setattr(denoiser, "velocity", lambda x, step: seen.append(x.mean().item()) or torch.ones_like(x))
     monkeypatch.setattr(denoiser, "commit", lambda x: seen.append(x.mean().item()))

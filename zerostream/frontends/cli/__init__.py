@@ -6,21 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from zerostream.core.errors import ZerostreamError
-from zerostream.frontends.cli import commands
 from zerostream.frontends.cli.arguments import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
-    run = {
-        "serve": commands.serve,
-        "compile": commands.compile_packages,
-        "compare": commands.compare,
-        "ablate": commands.ablate,
-        "report": commands.show_report,
-    }.get(args.command, getattr(args, "run", commands.stream))
     try:
-        return run(args) or 0
+        return args.run(args) or 0
     except ZerostreamError as error:
         print(f"zerostream: {error}", file=sys.stderr)
         return 1

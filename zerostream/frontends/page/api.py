@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -16,9 +18,11 @@ from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Delivery
+from zerostream.core.parameters import describe
 from zerostream.core.requests import Request, as_request_error
 from zerostream.frontends.page.files import served
 from zerostream.frontends.page.gpu_call import GpuCall, checking, events
+from zerostream.frontends.page.speech_api import uploaded
 from zerostream.frontends.page.streaming import messages
 from zerostream.frontends.page.study_panels import MAX_BUDGET
 from zerostream.frontends.page.tab import Tab
@@ -41,7 +45,8 @@ def build(tab: Tab, gpu: GpuCall) -> None:
     usual = str(tab.presets.use or default_options(workload))
 
     def stream_job(request: Request, use: str = usual) -> Stream:
-        return Stream(name, request, _switches(use))
+        options = _switches(use)
+        return workload.job(request, options) or Stream(name, request, options)
 
     def compare_job(request: Request, a: str = "none", b: str = "all", budget: float = DEFAULT_SECONDS) -> Compare:
         return Compare(name, request, _switches(a), _switches(b), _budget(budget))
@@ -82,11 +87,13 @@ def build(tab: Tab, gpu: GpuCall) -> None:
         """Measures what each switch in `use` is worth. Yields the report after each round; the last is complete."""
         yield from (event.to_json() for event in events(gpu, job) if isinstance(event, Ablation))
 
+    newer = [each.name for each in describe(workload.parameters) if each.kw_only] if workload.parameters else []
+    publish = partial(_publish, newer=newer)
     output_type = gr.FileData if tab.file_suffix else str
-    _publish(name, tab.api_request, stream_job, whole, tuple[output_type, dict])  # type: ignore[valid-type]
-    _publish(f"{name}_stream", tab.api_request, stream_job, stream, dict)
-    _publish(f"compare_{name}", tab.api_request, scored_job if workload.intelligibility else compare_job, compare, dict)
-    _publish(f"ablate_{name}", tab.api_request, ablate_job, ablate, dict)
+    publish(name, tab.api_request, stream_job, whole, tuple[output_type, dict])  # type: ignore[valid-type]
+    publish(f"{name}_stream", tab.api_request, stream_job, stream, dict)
+    publish(f"compare_{name}", tab.api_request, scored_job if workload.intelligibility else compare_job, compare, dict)
+    publish(f"ablate_{name}", tab.api_request, ablate_job, ablate, dict)
     tab.add_endpoints()
 
 
@@ -96,15 +103,23 @@ def _publish(
     make_job: Callable[..., Any],
     serve: Callable[[Any], Iterator[Any]],
     returns: Any,
+    newer: Collection[str],
 ) -> None:
-    shared = list(inspect.signature(check, eval_str=True).parameters.values())
+    shared = [_as_upload(parameter) for parameter in inspect.signature(check, eval_str=True).parameters.values()]
     own = list(inspect.signature(make_job, eval_str=True).parameters.values())[1:]
-    parameters = [parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD) for parameter in shared + own]
+    # Clients may pass arguments by position, so parameters that are newer than the endpoint come after its own.
+    ordered = sorted(shared + own, key=lambda parameter: parameter.name in newer)
+    parameters = [parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD) for parameter in ordered]
+    files = [name for name, taken in inspect.signature(check, eval_str=True).parameters.items() if _is_file(taken)]
 
     def endpoint(*values: Any) -> Iterator[Any]:
+        given = {parameter.name: value for parameter, value in zip(parameters, values, strict=False)}
         with checking():
-            request = check(**{parameter.name: value for parameter, value in zip(shared, values, strict=False)})
-            job = make_job(request, *values[len(shared) :])
+            given |= {name: uploaded(given[name]) for name in files if name in given}
+            job = make_job(
+                check(**{each.name: given[each.name] for each in shared if each.name in given}),
+                **{each.name: given[each.name] for each in own if each.name in given},
+            )
         yield from serve(job)
 
     described = {**get_function_description(check)[1], **OWN_ARGUMENTS}
@@ -116,6 +131,15 @@ def _publish(
     endpoint.__signature__ = inspect.Signature(parameters, return_annotation=returns)  # type: ignore[attr-defined]
     endpoint.__annotations__ = {**{parameter.name: parameter.annotation for parameter in parameters}, "return": returns}
     gr.api(endpoint, api_name=name)
+
+
+def _is_file(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation in (Path, Path | None)
+
+
+def _as_upload(parameter: inspect.Parameter) -> inspect.Parameter:
+    """A client uploads a file, and never names one of the server's."""
+    return parameter.replace(annotation=gr.FileData | None) if _is_file(parameter) else parameter
 
 
 def _switches(names: str) -> Options:

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import html
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import gradio as gr
@@ -19,33 +18,27 @@ from optim.measure.tally import summary
 from zerostream.core.errors import ZerostreamError
 from zerostream.core.events import Step
 from zerostream.serving.jobs import Job
-from zerostream.serving.service import Worker
+from zerostream.serving.remote import Failure
+from zerostream.serving.remote import GpuCall as GpuCall
+from zerostream.serving.service import BaseService, Service
 
 log = logging.getLogger(__name__)
 
-GpuCall = Callable[[Job], Any]
-"""Takes a job and returns a generator of its events."""
 
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-
-
-def relay(worker: Worker, job: Job) -> Generator[Any, None, None]:
+def relay(worker: Service, job: Job) -> Generator[Any, None, None]:
     """The GPU's end. `spaces` looks for a cancellation only after a yield, hence the pulse."""
     try:
         yield from worker.run(job, pulse=0.25)
     except ZerostreamError as error:
-        yield Failure(str(error))
+        yield Failure(str(error), type(error))
     except Exception as error:
         log.exception("A job failed")
         raise user_error(f"The run failed ({summary(error)}). Please try again.") from error
 
 
-def events(gpu: GpuCall, job: Job) -> Generator[Any, None, None]:
+def events(gpu: GpuCall | BaseService, job: Job) -> Generator[Any, None, None]:
     """The web's end."""
-    with closing(gpu(job)) as running:
+    with checking(), gpu.start(job) if isinstance(gpu, BaseService) else closing(gpu(job)) as running:
         for event in running:
             if isinstance(event, Failure):
                 raise user_error(event.message)

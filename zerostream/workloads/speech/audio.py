@@ -26,6 +26,9 @@ class AudioChunk(Chunk):
     """The frame limit fell here, before the text was finished."""
     seeded: bool = False
     """Random weights made it, so it is noise."""
+    segment: int = 1
+    words: str = ""
+    """The segment that the chunk ends in, and its text."""
 
     def pcm(self) -> bytes:
         """Little-endian 16-bit samples."""

@@ -1,10 +1,10 @@
-"""A speech request as a stream of audio chunks."""
+"""A speech model on its device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice, repeat
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,116 +13,81 @@ from torch import Tensor
 
 from optim import Options, Store
 from optim.measure import tally
-from zerostream.core.engine import Engine, Trace
+from zerostream.core.engine import Engine, Session, Trace
 from zerostream.core.errors import CheckpointError
-from zerostream.core.events import Ending, Status, Step
 from zerostream.core.fidelity import Fidelity, Score, token_fidelity
 from zerostream.weights.checkpoints import placed
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.config import SpeechConfig
-from zerostream.workloads.speech.frames import Frame, FrameLoop
+from zerostream.workloads.speech.frames import FrameLoop
 from zerostream.workloads.speech.loader import Networks
-from zerostream.workloads.speech.prompt import Prompt
+from zerostream.workloads.speech.prompt import Encoder, Prompt
 from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
+from zerostream.workloads.speech.script import Script
+from zerostream.workloads.speech.session import SpeechSession
 from zerostream.workloads.speech.vocoder import Vocoder
 
 
-@dataclass
-class Progress:
-    """Segments are numbered from 1."""
-
-    segment: int = 1
-    capped: list[int] = field(default_factory=list)
-    """The segments that reached their cap with no end token."""
-
-
 class SpeechEngine(Engine):
+    """`encode` is for text that is streamed in."""
+
+    repeatable = True
+
     def __init__(
-        self, config: SpeechConfig, networks: Networks, device: torch.device, dtype: torch.dtype, store: Store
+        self,
+        config: SpeechConfig,
+        networks: Networks,
+        device: torch.device,
+        dtype: torch.dtype,
+        store: Store,
+        encode: Encoder | None = None,
     ) -> None:
-        self.config, self.device, self.seeded = config, device, networks.weights == "seeded"
+        self.config, self.device, self.seeded, self.encode = config, device, networks.weights == "seeded", encode
         codec, self._codec_cost = networks.shared.on(device)
         self.model = placed(networks.model, device, dtype)
         self.loop = FrameLoop(config, self.model, store)
         self.vocoder = Vocoder(codec, networks.shared.variants(device))
-        self._padding = self.loop.padding.clone()
 
-    def stream(self, request: SpeechRequest, options: Options) -> Generator[Any, None, Ending]:
-        """The codec runs on across segments as if they were one, so there is no click between them."""
+    def open(self, request: SpeechRequest, options: Options) -> Session:
         tally.use(self._codec_cost)
-        self.vocoder.reset()
-        if request.voice and request.voice.codes is not None:
-            self.vocoder.prime(self._upload(request.voice.codes), options)
-        progress, count, announced = Progress(), len(request.segments), None
-        frames, made = self.frames(request, options, None, progress), 0
-        decoding: list[Callable[[], AudioChunk]] = []
-        for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])):
-            codes: list[Tensor] = []
-            for frame in islice(frames, size):
-                if codes and decoding:  # two frames on, it is ready
-                    yield decoding.pop()()
-                codes.append(frame.codes)
-                status = f"Speaking segment {progress.segment} of {count}…" if count > 1 else None
-                if status and status != announced and not request.fixed_length:
-                    yield Status(status, (progress.segment - 1) / count)  # it stands for this frame's step too
-                else:
-                    yield Step()
-                announced = status
-            made += len(codes)
-            if decoding:
-                yield decoding.pop()()
-            if codes:
-                cut = made == request.max_steps < request.cap
-                decoding.append(self.vocoder.begin(codes, size, options, status=announced, cut=cut, seeded=self.seeded))
-                first, last = made == len(codes), len(codes) < size
-                if first or last or not self.vocoder.overlaps(options):
-                    yield decoding.pop()()
-            if len(codes) < size:
-                break
-        return _ending(request, made, progress)
+        return SpeechSession(self, request, options)
 
     def frames(
-        self, request: SpeechRequest, options: Options, forced: Tensor | None = None, progress: Progress | None = None
-    ) -> Iterator[Frame]:
+        self, request: SpeechRequest, options: Options, forced: Tensor | None = None, progress: Script | None = None
+    ) -> Generator[Any, None, None]:
         """Each segment's frames up to its end token or cap, and `max_steps` in all. `forced` [steps, 16] dictates them.
 
-        A designed voice has no speaker row, so each prompt would invent a new one. Its later segments are therefore
-        spoken as continuations of its first, whose text and frames take the place of a cloned voice's reference.
+        While it waits for text, it yields None.
         """
-        voice, progress, made = request.voice, progress or Progress(), 0
-        embedding = self._upload(voice.embedding) if voice else None
-        transcript = request.transcript
-        reference = self._upload(voice.codes) if voice and voice.codes is not None else None
-        for number, segment in enumerate(request.segments, 1):
-            if made == request.max_steps:
-                return
-            progress.segment = number
-            prompt = request.direction.prompt(segment.tokens, transcript, 0 if reference is None else len(reference))
-            room = CAPACITY - len(prompt) - 1
-            cap = room if request.fixed_length and number == len(request.segments) else min(segment.cap, room)
-            frames = self.loop.frames(
-                self.rows(prompt, embedding, reference),
-                options,
-                request.sampling,
-                torch.Generator(self.device).manual_seed(request.seed + number - 1),
-                min(cap, request.max_steps - made),
-                may_end=not request.fixed_length,
-                forced=None if forced is None else forced[made:],
-            )
-            spoken = []
-            for frame in self._feeding(prompt.queue, frames):
-                spoken.append(frame.codes)
-                yield frame
-            made += len(spoken)
-            if len(spoken) == cap and not request.fixed_length:
-                progress.capped.append(number)
-            if request.direction.speaker is None and reference is None:
-                transcript, reference = segment.tokens, torch.stack(spoken)
+        voice, script = request.voice, progress or Script(request)
+        embedding = self.upload(voice.embedding) if voice else None
+        reference = self.upload(voice.codes) if voice and voice.codes is not None else None
+        while not script.over:
+            if script.waiting:
+                yield None
+                continue
+            rows, anchor = self.rows(script.begin(), embedding, reference), []
+            generator = torch.Generator(self.device).manual_seed(script.seed)
+            dictated = None if forced is None else forced[script.made :]
+            with closing(
+                self.loop.frames(rows, options, request.sampling, generator, CAPACITY, forced=dictated, script=script)
+            ) as frames:
+                while script.speaking and not script.over:
+                    if script.waiting:
+                        yield None
+                    elif (frame := next(frames, None)) is None:
+                        script.end_segment()
+                    else:
+                        anchor += [frame.codes] * script.anchoring
+                        script.advance()
+                        yield frame
+            if anchor:
+                reference = torch.stack(anchor)
 
     def rows(self, prompt: Prompt, embedding: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
         """What the talker is primed with [T, H]."""
-        rows = self.model.embed_prompt(torch.tensor(prompt.text_ids), self._upload(np.array(prompt.codec_ids)))
+        rows = self.model.embed_prompt(torch.tensor(prompt.text_ids), self.upload(np.array(prompt.codec_ids)))
         if embedding is not None:
             rows[prompt.speaker_row] += embedding.to(rows.dtype)
         if reference is not None:
@@ -156,32 +121,5 @@ class SpeechEngine(Engine):
             return Score(label, None, "withheld, as the text has no words.")
         return Score(label, rate, f"{transcription.whisper_name()} heard “{heard}”")
 
-    def _feeding(self, queue: Sequence[int], frames: Iterator[Frame]) -> Iterator[Frame]:
-        """The talker adds `loop.padding` to each frame that it is fed. Queued text takes its place, an id a frame."""
-        self.loop.padding.copy_(self._padding)
-        waiting = iter([*self.model.embed_text(torch.tensor(queue)), self._padding] if queue else [])
-        for frame in frames:
-            if (row := next(waiting, None)) is not None:
-                self.loop.padding.copy_(row)
-            yield frame
-
-    def _upload(self, values: np.ndarray) -> Tensor:
+    def upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
-
-
-def _ending(request: SpeechRequest, made: int, progress: Progress) -> Ending:
-    count, reason, notes = len(request.segments), "end_token", []
-    if progress.capped:
-        reason, which = "runaway_cap", ", ".join(map(str, progress.capped))
-        notes.append(
-            f"No end token came in segment {which} of {count}, so speech there stopped at the cap for its text."
-            if count > 1
-            else f"No end token came, so speech stopped at the cap for this text: {made} frames."
-        )
-    if request.fixed_length:
-        reason = "max_frames"
-    elif made == request.max_steps < request.cap:
-        reason = "max_frames"
-        where = f", in segment {progress.segment} of {count}" if count > 1 else ""
-        notes.append(f"Speech stopped at the limit of {made} frames{where}.")
-    return Ending(reason, {"segments": count}, " ".join(notes) or None)

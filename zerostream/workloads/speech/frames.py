@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,9 +15,8 @@ from zerostream.workloads.readback import Readback
 from zerostream.workloads.speech.config import CODEBOOKS, SpeechConfig
 from zerostream.workloads.speech.model import SpeechModel
 from zerostream.workloads.speech.request import CAPACITY
-
-MIN_FRAMES = 2
-"""The end token cannot be drawn before this many frames."""
+from zerostream.workloads.speech.script import MIN_FRAMES, Script
+from zerostream.workloads.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,11 @@ class FrameLoop:
         self.audio_only = torch.where(ids < config.codec.codebook_size, 0.0, -torch.inf)
         self.audio_or_end = torch.where(ids == config.ids.eos, 0.0, self.audio_only)
 
-        # Keyed on whether they are graphed. The variant is an argument, so each gets its own graph.
-        self._talk = cache(lambda on: Graphed(self.talk, "steady_graph", enabled=on))
-        self._predict = cache(lambda on: Graphed(SpeechModel.predict, "predictor_graph", enabled=on))
+        self.text_row = self.padding.clone()
+        """What the talker adds to the next frame that it is fed: a token of text, or padding."""
+        self._workspace = Workspace(self.talker_cache, self.predictor_cache, self.seen, self.text_row)
+        # The variant is an argument, so each gets its own graph.
+        self._talk, self._predict = Graphed(self.talk, "steady_graph"), Graphed(SpeechModel.predict, "predictor_graph")
 
     def frames(
         self,
@@ -56,36 +56,52 @@ class FrameLoop:
         *,
         may_end: bool = True,
         forced: Tensor | None = None,
-    ) -> Iterator[Frame]:
-        """Frames after the prompt `rows` [T, H], up to the end token or `steps`. `forced` [steps, 16] dictates them."""
-        model = self.variants[options]
-        talk, predict = self._talk(options.steady_graph), self._predict(options.predictor_graph)
-        settings = (sampling if forced is None else FORCING).tensor(self.device)
-        shape = (CODEBOOKS, self.config.talker_vocabulary)
+        script: Script | None = None,
+    ) -> Generator[Frame, None, None]:
+        """Frames after the prompt `rows` [T, H], up to the end token or `steps`. `forced` [steps, 16] dictates them.
 
-        self.predictor_cache.reset()
-        self.seen.zero_()
-        hidden, codes = self._prefill(rows, options, model.talker), None
-        for index in range(steps):
-            noise = draw_noise(shape, generator) if forced is None else forcing_noise(forced[index], shape[1])
-            allowed = self.audio_or_end if may_end and index >= MIN_FRAMES else self.audio_only
-            if codes is None:
-                first, first_logits = self._draw_first(model, hidden, noise[0], settings, allowed)
-            else:
-                hidden, first, first_logits = talk(model, codes, noise[0], settings, allowed)
-            # The predictor is queued before the host looks at the code, so the GPU never waits for it.
-            drawn = Readback(first)
-            rest_noise = noise[1:, : model.codebook_size]
-            codes, rest_logits = predict(model, hidden, first, rest_noise, settings, self.predictor_cache)
-            if drawn.tokens() == [self.config.ids.eos]:
-                return
-            yield Frame(codes, first_logits, rest_logits)
+        A `script` gives the text that goes in beside them, and says when the end token may be drawn.
+        """
+        model = self.variants[options]
+        talk, predict = self._talk.under(options), self._predict.under(options)
+        settings = rest_settings = (sampling if forced is None else FORCING).tensor(self.device)
+        if script and script.request.predictor_sampling and forced is None:
+            rest_settings = script.request.predictor_sampling.tensor(self.device)
+        shape = (CODEBOOKS, self.config.talker_vocabulary)
+        with self._workspace.lease() as take_turn:
+            take_turn()
+            self.predictor_cache.reset()
+            self.seen.zero_()
+            self.text_row.copy_(self.padding)
+            hidden, codes, text_id = self._prefill(rows, options, model.talker), None, None
+            for index in range(steps):
+                take_turn()
+                noise = draw_noise(shape, generator) if forced is None else forcing_noise(forced[index], shape[1])
+                ends = script.may_end if script else may_end and index >= MIN_FRAMES
+                allowed = self.audio_or_end if ends else self.audio_only
+                if script and script.text_id != text_id:  # one at a time, as a product's rounding follows its size
+                    text_id = script.text_id
+                    self.text_row.copy_(
+                        self.padding if text_id is None else self.model.embed_text(torch.tensor([text_id]))
+                    )
+                if codes is None:
+                    first, first_logits = self._draw_first(model, hidden, noise[0], settings, allowed)
+                else:
+                    self.talker_cache.filled += 1
+                    hidden, first, first_logits = talk(model, codes, noise[0], settings, allowed)
+                # The predictor is queued before the host looks at the code, so the GPU never waits for it.
+                drawn = Readback(first)
+                rest_noise = noise[1:, : model.codebook_size]
+                codes, rest_logits = predict(model, hidden, first, rest_noise, rest_settings, self.predictor_cache)
+                if drawn.tokens() == [self.config.ids.eos]:
+                    return
+                yield Frame(codes, first_logits, rest_logits)
 
     def talk(
         self, model: SpeechModel, codes: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Feed the talker a frame; returns its hidden state, and the next frame's first code and logits."""
-        row = model.lookup.sum(model.first_table, model.rest_tables, codes) + self.padding
+        row = model.lookup.sum(model.first_table, model.rest_tables, codes) + self.text_row
         hidden = model.talker.step(row, self.talker_cache)
         return hidden, *self._draw_first(model, hidden, noise, settings, allowed)
 

@@ -50,7 +50,8 @@ class SpeechModel(nn.Module):
         self.rest_sampler = Sampler(self.codebook_size)
 
     def embed_text(self, ids: Tensor) -> Tensor:
-        return self.text_out(F.silu(self.text_in(self.text_table.index_select(0, ids.cpu()).to(self.first_table))))
+        rows = self.text_table.index_select(0, ids.cpu()).to(self.first_table, non_blocking=True)
+        return self.text_out(F.silu(self.text_in(rows)))
 
     def embed_prompt(self, text_ids: Tensor, codec_ids: Tensor) -> Tensor:
         """Each row [T, H] is a text vector plus, unless its id is SILENT, a codec vector."""

@@ -46,6 +46,10 @@ class SpeechRequest(Request):
     """The voice's transcript, as tokens."""
     sampling: Sampling
     """For talker and predictor alike, except that the predictor has no repetition penalty."""
+    predictor_sampling: Sampling | None = None
+    """Where the predictor's differs."""
+    open_text: bool = False
+    """The text is sent in pieces while it is spoken, and `segments` is empty."""
     chunk_frames: tuple[int, ...] = RAMP
 
     @property

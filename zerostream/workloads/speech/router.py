@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from optim import Options, Store
 from zerostream.core.engine import Engine
 from zerostream.core.errors import DownloadError, RequestError
+from zerostream.core.parameters import OPEN
 from zerostream.workloads.speech.cloning.clip import read_clip
-from zerostream.workloads.speech.cloning.voice import Voice, read_voice
+from zerostream.workloads.speech.cloning.voice import MAX_TRANSCRIPT_CHARACTERS, Voice, read_voice
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET, SEEDED, SpeechConfig
 from zerostream.workloads.speech.loader import FAMILY, REVISIONS
-from zerostream.workloads.speech.request import SpeechRequest
+from zerostream.workloads.speech.parameters import SpeechParameters
+from zerostream.workloads.speech.request import MAX_INSTRUCTION_CHARACTERS, SpeechRequest
 from zerostream.workloads.speech.shared_codec import Codecs
 from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, read_text
 from zerostream.workloads.speech.workload import Speech, SpeechWorkload
@@ -90,39 +93,39 @@ class Router(SpeechWorkload):
         """What a published model can do is known without downloading it."""
         return SEEDED[stand_in(name)] if name in REVISIONS and name not in self._opened else self.open(name).config
 
-    def request(
-        self,
-        text: str | None = None,
-        speaker: str | None = None,
-        language: str | None = None,
-        instruct: str | None = None,
-        *,
-        model: str | None = None,
-        file: Path | None = None,
-        reference: Path | None = None,
-        reference_text: str | None = None,
-        voice: Path | None = None,
-        **settings: Any,
-    ) -> SpeechRequest:
+    def check(self, given: SpeechParameters) -> SpeechRequest:
         """Read the files, choose the model and load it: here, so that no GPU time goes on a download."""
-        if file and text:
+        text, reference, reference_text, voice = given.text, given.reference, given.reference_text, given.voice
+        if given.file and text:
             raise RequestError("Give a text or a text file, not both.")
-        text = checked_words(read_text(file) if file else text, "text", MAX_CHARACTERS)
+        if cast(object, text) is not OPEN:
+            text = checked_words(read_text(given.file) if given.file else text, "text", MAX_CHARACTERS)
+        for words, what, limit in (
+            (given.instruct, "instruction", MAX_INSTRUCTION_CHARACTERS),
+            (reference_text, "transcript", MAX_TRANSCRIPT_CHARACTERS),
+        ):
+            if words and words.strip():
+                checked_words(words, what, limit)
         if reference and voice:
             raise RequestError("Give a recording or a saved voice, not both.")
         if not reference and str(reference_text or "").strip():
             raise RequestError("A transcript needs its recording: give the recording too, or leave the transcript out.")
-        instructed, cloned = bool(str(instruct or "").strip()), read_voice(voice) if voice else None
-        mode = CLONE if reference or voice else DESIGN if instructed and not speaker else PRESET
+        instructed, cloned = (
+            bool((given.instruct or "").strip()),
+            read_voice(voice) if isinstance(voice, Path) else voice,
+        )
+        mode = CLONE if reference or voice else DESIGN if instructed and not given.speaker else PRESET
         samples = read_clip(reference) if reference else None
-        speech = self.choose(model, mode, instructed, cloned)
+        speech = self.choose(given.model, mode, instructed, cloned)
         if samples is not None:
             cloned = speech.clone(samples, reference_text)
-        request = speech.request(text, speaker, language, instruct, voice=cloned, **settings)
+        request = speech.check(replace(given, text=text, file=None, reference=None, voice=cast(Any, cloned)))
         speech.load()
         return request
 
     def clone(self, reference: Path, transcript: str | None = None, model: str | None = None) -> Voice:
+        if transcript is not None and str(transcript).strip():
+            checked_words(transcript, "transcript", MAX_TRANSCRIPT_CHARACTERS)
         samples = read_clip(reference)
         return self.choose(model, CLONE).clone(samples, transcript)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import filecmp
+import threading
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from optim import Variants
+from optim.cache import Cache
 from optim.measure import tally
 from zerostream.weights import seeded
 from zerostream.weights.checkpoints import Weights, fill, placed
@@ -32,28 +34,25 @@ class SharedCodec:
         with torch.device("meta"):
             self.decoder = Codec(config.codec)
         self._fill(self.decoder, UNUSED_TENSORS)
-        self._encoder: CodeEncoder | None = None
-        self._placed: dict[torch.device, tuple[Codec, tally.Cost]] = {}
-        self._variants: dict[torch.device, Variants[Any]] = {}
+        self._encoders: Cache[CodeEncoderConfig, CodeEncoder] = Cache()
+        self._placed: Cache[torch.device, Variants[Any]] = Cache("upload")
 
     def encoder(self, config: CodeEncoderConfig) -> CodeEncoder:
-        if self._encoder is None:
+        def build() -> CodeEncoder:
             with torch.device("meta"):
                 encoder = CodeEncoder(config)
             self._fill(encoder, code_encoder.UNUSED_TENSORS)
-            self._encoder = encoder.float()
-        return self._encoder
+            return encoder.float()
+
+        return self._encoders.get(config, build)
 
     def on(self, device: torch.device) -> tuple[Codec, tally.Cost]:
         """The decoder there, and what putting it there cost."""
-        if device not in self._placed:
-            with tally.setup("upload") as cost:
-                self._placed[device] = placed(self.decoder, device, torch.float32), cost
-        return self._placed[device]
+        return self.variants(device).original, self._placed.cost(device) or tally.Cost("upload")
 
     def variants(self, device: torch.device) -> Variants[Any]:
         """The fused form has its own copy of the weights, so that is shared too."""
-        return self._variants.setdefault(device, codec_variants(self.on(device)[0]))
+        return self._placed.get(device, lambda: codec_variants(placed(self.decoder, device, torch.float32)))
 
     def _fill(self, module: Codec | CodeEncoder, unused: str) -> None:
         if self._weights is None:
@@ -67,17 +66,19 @@ class Codecs:
 
     def __init__(self) -> None:
         self._loaded: list[SharedCodec] = []
+        self._loading = threading.Lock()  # two first requests may ask at once
 
     def published(self) -> SharedCodec | None:
         """The one that every pinned checkpoint has, which need not be downloaded twice."""
         return next((codec for codec in self._loaded if codec.published), None)
 
     def get(self, config: SpeechConfig, folder: Path | None, published: bool = False) -> SharedCodec:
-        for codec in self._loaded:
-            if codec.config == config.codec and _same_weights(codec.folder, folder):
-                return codec
-        self._loaded.append(SharedCodec(config, folder, published))
-        return self._loaded[-1]
+        with self._loading:
+            for codec in self._loaded:
+                if codec.config == config.codec and _same_weights(codec.folder, folder):
+                    return codec
+            self._loaded.append(SharedCodec(config, folder, published))
+            return self._loaded[-1]
 
 
 def _same_weights(one: Path | None, other: Path | None) -> bool:

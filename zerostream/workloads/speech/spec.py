@@ -12,38 +12,21 @@ import torch
 from zerostream.core.errors import CheckpointError, RequestError
 from zerostream.core.progress import say
 from zerostream.core.requests import Request
-from zerostream.core.spec import WorkloadSpec, add_sampling_flags
+from zerostream.core.spec import WorkloadSpec
 from zerostream.core.workload import Workload
+from zerostream.weights.checkpoints import read_json
 from zerostream.workloads.speech import transcription
-from zerostream.workloads.speech.cloning.clip import FORMATS, MAX_SECONDS, MIN_SECONDS, read_clip
-from zerostream.workloads.speech.config import LANGUAGES, SPEAKERS
+from zerostream.workloads.speech.cloning.clip import read_clip
+from zerostream.workloads.speech.config import LANGUAGES
+from zerostream.workloads.speech.parameters import RECORDING, TRANSCRIPT
 from zerostream.workloads.speech.router import AUTO, Router
-from zerostream.workloads.speech.text import MAX_CHARACTERS
-from zerostream.workloads.speech.workload import DEFAULT_SPEAKER
-
-RECORDING = f"a recording of {MIN_SECONDS} to {MAX_SECONDS} seconds: {FORMATS}"
-TRANSCRIPT = "the recording's exact words, which make the clone closer"
-_FLAGS = (
-    *("text", "file", "speaker", "language", "instruct", "reference", "reference_text", "voice", "stream_text"),
-    *("max_frames", "seed", "temperature", "top_k", "top_p", "repetition_penalty"),
-)
 
 
 class SpeechSpec(WorkloadSpec):
     create, default_model, purpose, file = Router, AUTO, "speak a text into a WAV file", "F.wav"
 
-    def add_flags(self, parser: ArgumentParser) -> None:
-        parser.add_argument("text", metavar="TEXT", nargs="?", help=f"what to say, up to {MAX_CHARACTERS:,} characters")
-        parser.add_argument("--file", type=Path, metavar="F.txt", help="a UTF-8 file to say in place of TEXT")
-        parser.add_argument("--speaker", help=f"{', '.join(SPEAKERS)} (default: {DEFAULT_SPEAKER})")
-        parser.add_argument("--language", help=f"auto (the default), {', '.join(LANGUAGES)}")
-        parser.add_argument("--instruct", help="a voice to design or, with --speaker, how to say it (1.7B only)")
-        parser.add_argument("--reference", type=Path, metavar="FILE", help=f"clone the voice in {RECORDING}")
-        parser.add_argument("--reference-text", metavar="WORDS", help=TRANSCRIPT)
-        parser.add_argument("--voice", type=Path, metavar="F.safetensors", help="a voice that `zerostream voice` saved")
-        parser.add_argument("--stream-text", action="store_true", help="feed the text a token a frame, not all first")
-        parser.add_argument("--max-frames", type=int, metavar="N", help="stop after N frames of 80 ms")
-        add_sampling_flags(parser)
+    def fits(self, folder: Path) -> bool:
+        return (path := folder / "config.json").exists() and read_json(path).get("model_type") == "qwen3_tts"
 
     def add_commands(self, add: Callable[[str, str], ArgumentParser]) -> None:
         parser = add("voice", "save the voice in a recording, if you have the right to use it")
@@ -59,7 +42,7 @@ class SpeechSpec(WorkloadSpec):
         parser.set_defaults(run=lambda args: print(transcription.transcribe(read_clip(args.reference), args.language)))
 
     def request(self, workload: Workload, args: Namespace) -> Request:
-        request = workload.request(**{name: getattr(args, name) for name in _FLAGS})
+        request = super().request(workload, Namespace(**{**vars(args), "model": None}))  # --model made the router
         if getattr(args, "intelligibility", False) and workload.serving(request).weights == "trained":
             transcription.fetch_whisper(transcription.whisper_name())
         return request

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerostream.core.errors import RequestError
-from zerostream.core.requests import checked_text
+from zerostream.core.requests import checked_text, has_runaway_marks
 from zerostream.workloads.speech.files import read_small
 
 MAX_CHARACTERS = 20_000
@@ -51,7 +51,7 @@ def tidy(text: str) -> str:
 
 def checked_words(text: object, what: str, limit: int) -> str:
     """`text`, tidied. Its layout does not count towards the limit."""
-    if isinstance(text, str) and len(text) <= MAX_FILE_BYTES:
+    if isinstance(text, str) and len(text) <= MAX_FILE_BYTES and not has_runaway_marks(text):
         text = tidy(text)
     return checked_text(text, what, limit)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from optim.cache import Cache
 from zerostream.core.errors import CheckpointError, DownloadError
 from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.clip import Samples, resample
@@ -18,6 +19,8 @@ from zerostream.workloads.speech.text import LANGUAGE_CODES, UNSPACED
 
 DEFAULT_WHISPER = "openai/whisper-small"
 RATE, WINDOW_SECONDS = 16_000, 30
+_on_host: Cache[tuple[str, str], tuple[Any, Any]] = Cache()
+_on_gpu: Cache[tuple[str, str], tuple[Any, Any]] = Cache("upload")
 
 
 def whisper_name() -> str:
@@ -39,8 +42,11 @@ def _download(name: str) -> Path | str:
         return str(error)
 
 
-@cache
 def _whisper(name: str, device: str) -> tuple[Any, Any]:
+    return (_on_host if device == "cpu" else _on_gpu).get((name, device), lambda: _load(name, device))
+
+
+def _load(name: str, device: str) -> tuple[Any, Any]:
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
     folder = fetch_whisper(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from optim import Graphed, Options, Variants, hardware
+from optim.cache import Cache
 from optim.measure import tally
 from zerostream.core.errors import RunError
 from zerostream.workloads.readback import Readback
@@ -19,6 +19,7 @@ from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.codec import Codec, CodecState
 from zerostream.workloads.speech.config import CODEBOOKS, FRAME_SAMPLES
 from zerostream.workloads.speech.fused_codec import FusedState, codec_variants
+from zerostream.workloads.workspace import Workspace
 
 WAVE_MEMORY = 16
 """Frames. The convolutions after the transformer reach back less than 11."""
@@ -26,30 +27,38 @@ PRIMING_FRAMES = (128, 64, 32, 16, 8, 4, 2, 1)
 """A reference of any length is a sum of these, so a handful of graphs serves every voice."""
 
 
+class _Form:
+    """The plain or the fused codec, with its state and its graphs."""
+
+    def __init__(self, codec: Any, state: CodecState | FusedState) -> None:
+        self.codec, self.state = codec, state
+        past = state.past.values() if isinstance(state, CodecState) else [state.held]
+        self.workspace = Workspace(*past, state.frame, reset=state.reset)
+        self.latents, self.decode = Graphed(codec.latents, "steady_graph"), Graphed(codec.decode, "steady_graph")
+
+
 class Vocoder:
-    """A stream keeps to one setting of `fusion`, as each form of the codec has its own state."""
+    """Streams take turns in it, each under its own `owner`. One keeps to its setting of `fusion`."""
 
     def __init__(self, codec: Codec, variants: Variants[Any] | None = None) -> None:
         self.codec, self.state = codec, CodecState(codec)
         self._variants = variants or codec_variants(codec)
-        self._states: dict[nn.Module, CodecState | FusedState] = {codec: self.state}
-        self._graphed = cache(lambda step, on: Graphed(step, "steady_graph", enabled=on))
+        self._plain, self._fused = _Form(codec, self.state), Cache[nn.Module, _Form]("transform")
         self._stream = torch.cuda.Stream(codec.sums.device) if codec.sums.is_cuda else None
 
-    def reset(self) -> None:
-        if self._stream is not None:  # a cancelled request may have left a chunk there
-            self._stream.synchronize()
-        for state in self._states.values():
-            state.reset()
+    def reset(self, owner: object = ...) -> None:
+        """Forget a stream."""
+        for form in (self._plain, *self._fused.values()):
+            form.workspace.release(owner)
 
-    def prime(self, codes: Tensor, options: Options) -> None:
+    def prime(self, codes: Tensor, options: Options, owner: object = ...) -> None:
         """Take in a reference [F, 16] without its sound, so that the next frames are decoded as its sequel."""
         early, late = codes[:-WAVE_MEMORY], codes[-WAVE_MEMORY:]
-        codec, state = self._form(options)
-        for part, feed in ((early, codec.latents), (late, codec.decode)):
+        form = self._take(options, owner)
+        for part, feed in ((early, form.latents), (late, form.decode)):
             for size in PRIMING_FRAMES:
                 while len(part) >= size:
-                    self._graphed(feed, options.steady_graph)(part[:size], state)
+                    feed.under(options)(part[:size], form.state)
                     part = part[size:]
 
     def overlaps(self, options: Options) -> bool:
@@ -59,24 +68,23 @@ class Vocoder:
         workspace with the talker's.
         """
         graphs = self._stream is not None and options.steady_graph and options.predictor_graph
-        return graphs and self._form(options)[0] is not self.codec
+        return graphs and self._form(options) is not self._plain
 
-    def sound(self, frames: list[Tensor], size: int, options: Options) -> AudioChunk:
-        return self.begin(frames, size, options)()
-
-    def begin(self, frames: list[Tensor], size: int, options: Options, **labels: Any) -> Callable[[], AudioChunk]:
+    def begin(
+        self, frames: list[Tensor], size: int, options: Options, owner: object = ..., **labels: Any
+    ) -> Callable[[], AudioChunk]:
         """Queue the decoding of a chunk. The function returned waits for it.
 
         A short last chunk is padded, so that it needs no graph of its own. The codec is causal, so this is exact.
         """
-        codec, state = self._form(options)
+        form = self._take(options, owner)
         codes, stream = torch.stack(frames + frames[-1:] * (size - len(frames))), None
         if self._stream is not None and self.overlaps(options):
             stream = self._stream
             stream.wait_stream(torch.cuda.current_stream())
             codes.record_stream(stream)
         with torch.cuda.stream(stream) if stream else nullcontext():
-            decoded = self._graphed(codec.decode, options.steady_graph)(codes, state)
+            decoded = form.decode.under(options)(codes, form.state)
             heard, drawn = Readback(decoded[: len(frames) * FRAME_SAMPLES]), Readback(codes[: len(frames)])
 
         def finish() -> AudioChunk:
@@ -87,11 +95,16 @@ class Vocoder:
 
         return finish
 
-    def _form(self, options: Options) -> tuple[Any, CodecState | FusedState]:
+    def _take(self, options: Options, owner: object) -> _Form:
+        form = self._form(options)
+        if self._stream is not None and not form.workspace.holds(owner):  # the last owner's chunk may still be there
+            torch.cuda.current_stream().wait_stream(self._stream)
+        form.workspace.take(owner)
+        return form
+
+    def _form(self, options: Options) -> _Form:
         if options.fusion and (reason := hardware.tf32_obstacle(self.codec.sums.device)):
             tally.skip("the fused codec", reason)
-            return self.codec, self.state
+            return self._plain
         codec = self._variants[Options(fusion=options.fusion)]
-        if codec not in self._states:
-            self._states[codec] = FusedState(codec)
-        return codec, self._states[codec]
+        return self._plain if codec is self.codec else self._fused.get(codec, lambda: _Form(codec, FusedState(codec)))

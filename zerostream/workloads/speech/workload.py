@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from optim import Options, Store
+from optim.cache import Cache
 from zerostream.core.errors import RequestError
+from zerostream.core.parameters import OPEN, request_method, sampling_of
 from zerostream.core.requests import checked_count, checked_sampling, checked_seed
 from zerostream.core.workload import Workload
 from zerostream.weights import seeded
@@ -22,6 +25,8 @@ from zerostream.workloads.speech.cloning.clip import Samples
 from zerostream.workloads.speech.cloning.voice import MAX_TRANSCRIPT_CHARACTERS, Voice
 from zerostream.workloads.speech.config import CLONE, CODEBOOKS, DESIGN, FRAME_SAMPLES, PRESET, SAMPLE_RATE, SEEDED
 from zerostream.workloads.speech.engine import SpeechEngine
+from zerostream.workloads.speech.incoming import split_as_it_comes
+from zerostream.workloads.speech.parameters import DEFAULT_SPEAKER, SpeechParameters
 from zerostream.workloads.speech.prompt import SILENT, Direction, Encoder, load_encoder
 from zerostream.workloads.speech.request import (
     MAX_ANCHOR_FRAMES,
@@ -38,7 +43,10 @@ from zerostream.workloads.speech.shared_codec import Codecs
 from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, split
 
 DEFAULT_MODEL = f"{loader.FAMILY}0.6B-CustomVoice"
-DEFAULT_SPEAKER = "aiden"
+MAX_OPEN_FRAMES = 10**6
+"""More than the caps of any text that is streamed in."""
+OPEN_SECONDS = 40
+"""The GPU time asked for it, as its sender sets the pace."""
 CLOSING_SILENCE = SAMPLE_RATE // 2
 """A reference that stops on a word would be continued from the middle of that word."""
 
@@ -48,6 +56,8 @@ class SpeechWorkload(Workload):
 
     name = "speech"
     step_name = "frame"
+    parameters, slots = SpeechParameters, 64
+    request = request_method(SpeechParameters, SpeechRequest)
     step_seconds = FRAME_SAMPLES / SAMPLE_RATE
     off_by_default = MappingProxyType({"aoti": "With the other four on, it is a shade slower."})
     fidelity_steps = 17  # 256 predictions, once the prefill's frame is left out
@@ -67,8 +77,7 @@ class Speech(SpeechWorkload):
 
     def __init__(self, model: str = DEFAULT_MODEL, codecs: Codecs | None = None) -> None:
         self.model, self._codecs = model, codecs or Codecs()
-        self._networks: loader.Networks | None = None
-        self._loading = threading.Lock()
+        self._networks: Cache[None, loader.Networks] = Cache()
         self.source = None if model in SEEDED else Source.parse(model, loader.REVISIONS)
         if self.source is None:
             self.config = SEEDED[model]
@@ -82,40 +91,33 @@ class Speech(SpeechWorkload):
     def default_speaker(self) -> str:
         return DEFAULT_SPEAKER if DEFAULT_SPEAKER in self.config.speakers else next(iter(self.config.speakers), "")
 
-    def request(
-        self,
-        text: str,
-        speaker: str | None = None,
-        language: str | None = None,
-        instruct: str | None = None,
-        *,
-        max_frames: int | None = None,
-        seed: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        voice: Voice | None = None,
-        stream_text: bool = False,
-    ) -> SpeechRequest:
-        """Check the input, split it and tokenise it. None means the default; for the seed, a random one."""
-        config, text = self.config, checked_words(text, "text", MAX_CHARACTERS)
+    def check(self, given: SpeechParameters) -> SpeechRequest:
+        """Split the text and tokenise it. Here `voice` is a `Voice`: it is the router that reads files."""
+        voice: Any = given.voice
+        if given.file or given.reference or isinstance(voice, Path):
+            raise RequestError("One model takes no files: give them to a Router.")
+        config, speaker, language, max_frames = self.config, given.speaker, given.language, given.max_frames
+        open_text = cast(object, given.text) is OPEN
+        text, streamed = (
+            "" if open_text else checked_words(given.text, "text", MAX_CHARACTERS),
+            given.stream_text or open_text,
+        )
         languages = {"auto": None, **config.languages}
         language = checked_name("auto" if language is None else language, languages, "language")
         row, dialect = self._speaker(speaker, voice)
         tag = (dialect if language in ("auto", "chinese") else None) or languages[language]
-        direction = Direction(config.ids, row, tag, self._instruction(instruct), bool(stream_text))
+        direction = Direction(config.ids, row, tag, self._instruction(given.instruct), bool(streamed))
         transcript = self._side_text(voice and voice.transcript, "transcript", MAX_TRANSCRIPT_CHARACTERS)
 
         segments, around = [], len(direction.prompt((), transcript, voice.frames if voice else 0))
-        for part in split(text, language):
+        for part in [] if open_text else split_as_it_comes(text) if streamed else split(text, language):
             tokens = tuple(self.encode(part))
             segments.append(Segment(part, tokens, runaway_cap(len(tokens), around + len(tokens))))
         if config.mode == DESIGN and len(segments) > 1:
             segments[0] = replace(segments[0], cap=min(segments[0].cap, MAX_ANCHOR_FRAMES))
-        cap = sum(segment.cap for segment in segments)
+        cap = MAX_OPEN_FRAMES if open_text else sum(segment.cap for segment in segments)
         return SpeechRequest(
-            seed=checked_seed(seed),
+            seed=checked_seed(given.seed),
             max_steps=cap if max_frames is None else min(cap, checked_count(max_frames, "The frame limit")),
             model=self.model,
             direction=direction,
@@ -123,9 +125,10 @@ class Speech(SpeechWorkload):
             language=language,
             voice=voice,
             transcript=transcript,
-            sampling=checked_sampling(
-                SAMPLING, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty
-            ),
+            sampling=checked_sampling(SAMPLING, **sampling_of(given)),
+            seed_given=given.seed is not None,
+            path=given.path,
+            open_text=open_text,
         )
 
     @torch.no_grad()
@@ -180,7 +183,7 @@ class Speech(SpeechWorkload):
         return tokens
 
     def _side_text(self, text: object, what: str, limit: int) -> tuple[int, ...]:
-        if not text or (isinstance(text, str) and not text.strip()):
+        if text is None or (isinstance(text, str) and not text.strip()):
             return ()
         tokens = self.encode(checked_words(text, what, limit))
         if len(tokens) > MAX_SIDE_TOKENS:
@@ -189,28 +192,26 @@ class Speech(SpeechWorkload):
 
     @property
     def loaded(self) -> bool:
-        return self._networks is not None
+        return bool(self._networks)
 
     @property
     def networks(self) -> loader.Networks:
-        if self._networks is None:
-            with self._loading:  # two visitors may ask for a model at once
-                self._networks = self._networks or loader.load_networks(self.config, self.source, self._codecs)
-                self.weights = self._networks.weights
-        return self._networks
+        networks = self._networks.get(None, lambda: loader.load_networks(self.config, self.source, self._codecs))
+        self.weights = networks.weights
+        return networks
 
     def load(self) -> None:
         self.weights = self.networks.weights
 
     def start(self, device: torch.device, dtype: torch.dtype, store: Store) -> SpeechEngine:
-        return SpeechEngine(self.config, self.networks, device, dtype, store)
+        return SpeechEngine(self.config, self.networks, device, dtype, store, self.encode)
 
     def example(self) -> SpeechRequest:
         instruct, voice = "A calm voice." if self.config.mode == DESIGN else None, None
         if self.config.mode == CLONE:
             codes = np.zeros((1, CODEBOOKS), np.int64)
             voice = Voice(np.zeros(self.config.talker.width, np.float32), self.weights, "Ah.", codes)
-        request = self.request("Hello.", instruct=instruct, voice=voice, max_frames=3, seed=0)
+        request = self.request("Hello.", instruct=instruct, voice=cast(Any, voice), max_frames=3, seed=0)
         return replace(request, fixed_length=True, chunk_frames=(RAMP[0], RAMP[-1]))  # their tiles cover every size
 
     def gpu_seconds(self, request: SpeechRequest, options: Options) -> float:
@@ -218,6 +219,8 @@ class Speech(SpeechWorkload):
         talker, predictor = 0.006 if options.steady_graph else 0.035, 0.014 if options.predictor_graph else 0.085
         if options.steady_graph and options.predictor_graph and options.fusion:
             talker, predictor = 0.003, 0.005
+        if request.open_text:
+            return 8 + min(OPEN_SECONDS, request.max_steps * FRAME_SAMPLES / SAMPLE_RATE)
         likely = (request.cap + max(segment.cap for segment in request.segments)) / 2
         frames = request.max_steps if self.weights == "seeded" else min(request.max_steps, likely)
         return 8 + (2 if request.transcript else 0) + frames * (talker + predictor)

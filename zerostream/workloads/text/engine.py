@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Generator
+from contextlib import closing
 
 import torch
 from torch import Tensor
 
-from optim import Graphed, Options, Sampling, Store, Variants
+from optim import Graphed, Options, Store, Variants
 from optim.layers.sampling import FORCING, draw_noise, forcing_noise
-from zerostream.core.engine import Engine, Trace
-from zerostream.core.events import Chunk, Ending, Step
-from zerostream.core.requests import Request
+from zerostream.core.engine import Engine, Session, Steps, Trace
+from zerostream.core.events import Ending, Step
 from zerostream.workloads.prefill import Prefill
-from zerostream.workloads.readback import Readback
+from zerostream.workloads.readback import Readback, one_ahead
 from zerostream.workloads.text.chat import Chat
 from zerostream.workloads.text.model import TextConfig, TextModel
+from zerostream.workloads.text.reply import Reply, TextRequest
+from zerostream.workloads.text.reply import TextChunk as TextChunk
+from zerostream.workloads.workspace import Workspace
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextRequest(Request):
-    prompt: tuple[int, ...]
-    sampling: Sampling
+class TextSession(Session):
+    def __init__(self, engine: TextEngine, request: TextRequest, options: Options) -> None:
+        self.reply = Reply(request, engine.chat, engine.config.end_tokens)
+        super().__init__(request, options, self._write(engine))
 
+    def ending(self) -> Ending:
+        return self.reply.ending()
 
-@dataclass(frozen=True)
-class TextChunk(Chunk):
-    text: str
+    def _write(self, engine: TextEngine) -> Steps:
+        with closing(engine.draws(self.request, self.options)) as draws:
+            drawn = (Readback(token) for token, _ in draws)
+            for readback in one_ahead(drawn) if self.options.steady_graph and engine.device.type == "cuda" else drawn:
+                if chunk := self.reply.add(*readback.tokens()):
+                    yield Step()
+                    yield chunk
+                if self.reply.over:
+                    break
+        yield from self.reply.rest()
+        return self.reply.ending()
 
 
 class TextEngine(Engine):
+    repeatable = True
+
     def __init__(self, config: TextConfig, model: TextModel, chat: Chat, store: Store) -> None:
         self.config, self.model, self.chat, self.device = config, model, chat, model.table.device
         self.variants = Variants(model, store)
@@ -39,24 +52,11 @@ class TextEngine(Engine):
         self._prefill = Prefill(model.decoder, self.cache)
         self.seen = torch.zeros(config.vocabulary, dtype=torch.bool, device=self.device)
         self.bias = torch.zeros(config.vocabulary, device=self.device)
-        self._step = cache(lambda on: Graphed(self.step, "steady_graph", enabled=on))
+        self._workspace = Workspace(self.cache, self.seen, self.bias)
+        self._step = Graphed(self.next_token, "steady_graph")
 
-    def stream(self, request: TextRequest, options: Options) -> Generator[Step | Chunk, None, Ending]:
-        drawn = (Readback(token) for token, _ in self.draws(request, options))
-        decode, tokens, sent, reason = self.chat.decoder(), [], 0, "max_tokens"
-        for readback in _one_ahead(drawn) if options.steady_graph and self.device.type == "cuda" else drawn:
-            (token,) = readback.tokens()
-            if token in self.config.end_tokens:
-                reason = "end_token"
-                break
-            tokens.append(token)
-            sent += len(piece := decode(token))
-            yield Step()
-            yield TextChunk(1, piece)
-        text = self.chat.decode(tokens)
-        if text[sent:]:  # the reply stopped inside a character
-            yield TextChunk(0, text[sent:])
-        return Ending(reason, {"text": text})
+    def open(self, request: TextRequest, options: Options) -> Session:
+        return TextSession(self, request, options)
 
     def trace(self, request: TextRequest, options: Options, forced: Trace | None = None) -> Trace:
         tokens, logits = zip(*self.draws(request, options, forced.choices if forced else None), strict=True)
@@ -65,23 +65,27 @@ class TextEngine(Engine):
 
     def draws(
         self, request: TextRequest, options: Options, forced: Tensor | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Generator[tuple[Tensor, Tensor], None, None]:
         """`max_steps` tokens with their logits, all on the device. `forced` [steps] dictates the tokens."""
-        model, step = self.variants[options], self._step(options.steady_graph)
+        model, step = self.variants[options], self._step.under(options)
         settings = (request.sampling if forced is None else FORCING).tensor(self.device)
         generator = torch.Generator(self.device).manual_seed(request.seed)
         size = self.config.vocabulary
 
-        hidden, token = self._begin(model, request, options), None
-        for index in range(request.max_steps):
-            noise = draw_noise((size,), generator) if forced is None else forcing_noise(forced[index], size)
-            if token is None:
-                token, logits = self._draw(model, hidden, noise, settings)
-            else:
-                token, logits = step(model, token, noise, settings)
-            yield token, logits
+        with self._workspace.lease() as take_turn:
+            take_turn()
+            hidden, token = self._begin(model, request, options), None
+            for index in range(request.max_steps):
+                take_turn()
+                noise = draw_noise((size,), generator) if forced is None else forcing_noise(forced[index], size)
+                if token is None:
+                    token, logits = self._draw(model, hidden, noise, settings)
+                else:
+                    self.cache.filled += 1
+                    token, logits = step(model, token, noise, settings)
+                yield token, logits
 
-    def step(self, model: TextModel, token: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    def next_token(self, model: TextModel, token: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         return self._draw(model, model.decoder.step(model.lookup(model.table, token), self.cache), noise, settings)
 
     def _draw(self, model: TextModel, hidden: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,15 +99,3 @@ class TextEngine(Engine):
         self.seen.zero_().index_fill_(0, prompt, True)
         self.bias[list(self.config.end_tokens)] = -torch.inf if request.fixed_length else 0.0
         return self._prefill(self.model.table[prompt], options, model.decoder)
-
-
-def _one_ahead(drawn: Iterator[Readback]) -> Iterator[Readback]:
-    """After the first token, queue each step before reading the last one's, so that the GPU never waits for the host.
-
-    Eager steps do without: the host is their bottleneck, and this would only make every token late.
-    """
-    yield next(drawn)
-    waiting = next(drawn, None)
-    while waiting is not None:
-        ready, waiting = waiting, next(drawn, None)
-        yield ready

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser
+from pathlib import Path
 
-from zerostream.core.spec import WorkloadSpec, add_sampling_flags
-from zerostream.workloads.text.workload import DEFAULT_MAX_TOKENS, DEFAULT_MODEL, Text
+from zerostream.core.spec import WorkloadSpec
+from zerostream.weights.checkpoints import read_json
+from zerostream.workloads.text.workload import DEFAULT_MODEL, Text
 
 
 class TextSpec(WorkloadSpec):
     create, default_model, purpose = Text, DEFAULT_MODEL, "stream a chat model's reply"
 
-    def add_flags(self, parser: ArgumentParser) -> None:
-        parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
-        limit = f"stop after N tokens (default: {DEFAULT_MAX_TOKENS})"
-        parser.add_argument("--max-tokens", type=int, metavar="N", help=limit)
-        add_sampling_flags(parser)
+    def fits(self, folder: Path) -> bool:
+        """Any transformers model that is no other workload's, so that the loader can say why it is not supported."""
+        config = read_json(path) if (path := folder / "config.json").exists() else {}
+        return "model_type" in config

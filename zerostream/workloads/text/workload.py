@@ -11,6 +11,7 @@ import torch
 
 from optim import Options, Store
 from zerostream.core.errors import RequestError
+from zerostream.core.parameters import request_method, sampling_of
 from zerostream.core.requests import checked_count, checked_sampling, checked_seed, checked_text
 from zerostream.core.workload import Workload
 from zerostream.weights.checkpoints import placed
@@ -19,10 +20,9 @@ from zerostream.workloads.text import loader
 from zerostream.workloads.text.chat import Chat, SeededChat, TemplateChat
 from zerostream.workloads.text.engine import TextChunk, TextEngine, TextRequest
 from zerostream.workloads.text.model import SEEDED, TextModel
+from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS, MAX_CHARACTERS, TextParameters
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_MAX_TOKENS = 256
-MAX_CHARACTERS = 16_000
 
 
 class Text(Workload):
@@ -30,7 +30,8 @@ class Text(Workload):
 
     name = "text"
     step_name = "token"
-    step_functions = ("step",)
+    parameters, slots = TextParameters, 64
+    step_functions = ("next_token",)
     inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:
@@ -45,28 +46,10 @@ class Text(Workload):
         if not self.config.end_tokens and self.chat.end_token is not None:
             self.config = replace(self.config, end_tokens=(self.chat.end_token,))
 
-    def request(
-        self,
-        prompt: str,
-        *,
-        max_tokens: int | None = None,
-        seed: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-    ) -> TextRequest:
-        """Check the input and tokenise it.
+    request = request_method(TextParameters, TextRequest)
 
-        Args:
-            prompt: The user's message.
-            max_tokens: The most tokens to make. The default is 256.
-            seed: Makes the reply repeatable. The default is a random one, which the receipt gives.
-            temperature: 0 is greedy. This and the next three default to the model's own.
-            top_k: Draw from this many of the likeliest tokens; 0 cuts nothing.
-            top_p: Draw from the likeliest tokens that make up this share; 1 cuts nothing.
-            repetition_penalty: Above 1 discourages tokens that have appeared.
-        """
+    def check(self, given: TextParameters) -> TextRequest:
+        prompt, max_tokens = given.prompt, given.max_tokens
         tokens = self.chat.encode(checked_text(prompt, "prompt", MAX_CHARACTERS))
         capacity = self.config.capacity
         room = capacity - len(tokens)
@@ -75,14 +58,14 @@ class Text(Workload):
         steps = min(room, DEFAULT_MAX_TOKENS) if max_tokens is None else checked_count(max_tokens, "The token limit")
         if steps > room:
             raise RequestError(f"The token limit is too high: this prompt leaves room for {room:,} of {capacity:,}.")
-        sampling = checked_sampling(
-            self.config.sampling,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
+        return TextRequest(
+            seed=checked_seed(given.seed),
+            max_steps=steps,
+            seed_given=given.seed is not None,
+            path=given.path,
+            prompt=tuple(tokens),
+            sampling=checked_sampling(self.config.sampling, **sampling_of(given)),
         )
-        return TextRequest(seed=checked_seed(seed), max_steps=steps, prompt=tuple(tokens), sampling=sampling)
 
     @cached_property
     def network(self) -> tuple[TextModel, str]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from optim import Graphed, Options, Store
+from optim import Graphed, Options, Store, Variants
+from optim.cache import Cache
 from zerostream.workloads.video.config import SIGMAS
 from zerostream.workloads.video.fused import variants
 from zerostream.workloads.video.model import VideoModel
@@ -13,15 +14,16 @@ from zerostream.workloads.video.window import Window
 
 
 class Context:
-    """All that a pass reads besides its latent. It stays in place for the worker's life, so graphs stay valid."""
+    """All that a session's passes read besides their latent. It stays in place, so its graphs serve the next too."""
 
-    def __init__(self, model: VideoModel, store: Store) -> None:
+    def __init__(self, model: VideoModel, store: Store, shared: Variants[VideoModel] | None = None) -> None:
         config, like = model.config, model.denoiser.modulation
-        self.model, self.variants = model, variants(model, store)
+        self.model, self.variants = model, shared or variants(model, store)
         self.window = Window(config, model.span, like)
         self.texts = like.new_zeros(2, config.layers, 2, config.heads, config.text_tokens, config.head_size)
+        self.generator = torch.Generator(like.device)
         self.times = torch.tensor([1000 * sigma for sigma in SIGMAS], device=like.device)
-        self._denoisers: dict[tuple[VideoModel, bool], Denoiser] = {}
+        self._denoisers: Cache[tuple[VideoModel, bool], Denoiser] = Cache("transform")
 
     def prompt(self, encoded: Tensor) -> None:
         """Each weight set has its own keys and values for the prompt."""
@@ -29,9 +31,19 @@ class Context:
 
     def denoiser(self, options: Options) -> Denoiser:
         key = (self.variants[options], options.steady_graph)
-        if key not in self._denoisers:
-            self._denoisers[key] = Denoiser(self, *key)
-        return self._denoisers[key]
+        return self._denoisers.get(key, lambda: Denoiser(self, *key))
+
+    def new_scene(self, seed: int) -> None:
+        self.window.move_to(0)
+        self.generator.manual_seed(seed)
+
+    def noise(self) -> Tensor:
+        return torch.randn(self.model.config.latent_shape, generator=self.generator, device=self.generator.device)
+
+    def denoise(self, denoiser: Denoiser, latent: Tensor, step: int) -> Tensor:
+        """Predict the clean latent and, except at the last step, noise it again to the next level."""
+        clean = latent - SIGMAS[step] * denoiser.velocity(latent, step)
+        return clean.lerp(self.noise(), SIGMAS[step + 1]) if step + 1 < len(SIGMAS) else clean
 
 
 class Denoiser:

@@ -10,14 +10,15 @@ import torch
 
 from optim import Options, Store
 from zerostream.core.errors import RequestError, RunError
+from zerostream.core.parameters import request_method
 from zerostream.core.requests import checked_seed, checked_text
 from zerostream.core.workload import Workload
 from zerostream.workloads.video import mp4
 from zerostream.workloads.video.config import BLOCK_FRAMES, FPS, FULL, SEEDED, SIGMAS, WINDOW_BLOCKS, frames_in
-from zerostream.workloads.video.engine import VideoChunk, VideoEngine
+from zerostream.workloads.video.engine import SLOTS, VideoChunk, VideoEngine
 from zerostream.workloads.video.loader import SGF_PLUS, CheckpointWeights
+from zerostream.workloads.video.parameters import VideoParameters
 from zerostream.workloads.video.request import (
-    DECODERS,
     MAX_CHARACTERS,
     Cue,
     VideoRequest,
@@ -36,6 +37,7 @@ class Video(Workload):
 
     name = "video"
     step_name = "block"
+    parameters, slots = VideoParameters, SLOTS
     step_seconds = BLOCK_FRAMES / FPS
     fidelity_steps = 1
     step_functions = (*["denoise"] * len(SIGMAS), "write")
@@ -49,32 +51,16 @@ class Video(Workload):
         self.parts: VideoWeights = SeededWeights(SEEDED[model]) if model in SEEDED else CheckpointWeights(model)
         self.model, self.config, self.weights = model, self.parts.config, self.parts.weights
 
-    def request(
-        self,
-        prompt: str,
-        *,
-        seconds: float | None = None,
-        blocks: int | None = None,
-        timeline: str | None = None,
-        decoder: str = DECODERS[0],
-        seed: int | None = None,
-    ) -> VideoRequest:
-        """Check the input and tokenise it.
+    request = request_method(VideoParameters, VideoRequest)
 
-        Args:
-            prompt: What to show. Long, concrete descriptions work best.
-            seconds: The length, rounded up to whole blocks. The default is 10.
-            blocks: The length in blocks of 0.75 s, in place of `seconds`.
-            timeline: Later prompts, one a line: `SECONDS: PROMPT` or `SECONDS cut: PROMPT`.
-            decoder: `taehv`, or `wan` for the slower and sharper Wan VAE.
-            seed: The default is a random one.
-        """
-        prompt, steps = checked_text(prompt, "prompt", MAX_CHARACTERS), checked_blocks(seconds, blocks)
-        changes, seed = [(0, prompt, True), *checked_timeline(timeline, steps)], checked_seed(seed)
-        if decoder not in DECODERS:
-            raise RequestError(f"The decoder must be {' or '.join(DECODERS)}, not {str(decoder)[:40]!r}.")
+    def check(self, given: VideoParameters) -> VideoRequest:
+        prompt, steps = (
+            checked_text(given.prompt, "prompt", MAX_CHARACTERS),
+            checked_blocks(given.seconds, given.blocks),
+        )
+        changes, seed = [(0, prompt, True), *checked_timeline(given.timeline, steps)], checked_seed(given.seed)
         cues = tuple(Cue(block, self._tokens(text), cut) for block, text, cut in changes)
-        return VideoRequest(seed=seed, max_steps=steps, cues=cues, decoder=decoder)
+        return VideoRequest(seed=seed, max_steps=steps, cues=cues, decoder=given.decoder)
 
     def _tokens(self, prompt: str) -> tuple[int, ...]:
         tokens, limit = self.parts.tokenise(prompt), self.config.text_tokens

@@ -1,0 +1,77 @@
+"""The commands that load every served model: serve and compile."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from zerostream.core.errors import RequestError
+from zerostream.frontends.cli.flags import Add, model_flags, use_flag
+from zerostream.serving.catalogue import load_catalogue, served_models
+from zerostream.serving.packages import open_store, publish
+from zerostream.serving.precompile import precompile
+from zerostream.serving.service import Service
+from zerostream.weights.hub import Source
+from zerostream.weights.seeded import SEEDED_MODELS
+from zerostream.workloads.registry import WORKLOADS
+
+
+def add_commands(add: Add) -> None:
+    command = add("serve", "run the web app")
+    _serve_flags(command)
+    command.set_defaults(run=serve)
+
+    build = add("compile", "build the AOTI packages and Triton kernels for this machine")
+    _served_flags(build)
+    use_flag(build, default="all; each subset is built")
+    build.add_argument("--publish", metavar="OWNER/REPO", help="upload the packages to this hub repository")
+    build.set_defaults(run=compile_packages)
+
+
+def _served_flags(parser: ArgumentParser) -> None:
+    model_flags(parser, "each tab's own; a checkpoint goes to the tab that it fits")
+    served = "which tabs to serve, and with what (default: $ZEROSTREAM_MODELS, or all with their default models)"
+    parser.add_argument("--models", metavar="NAME[=MODEL],...", help=served)
+    packages = "a folder, or OWNER/REPO@REVISION (default: $ZEROSTREAM_PACKAGES, or the user's cache)"
+    parser.add_argument("--packages", metavar="SOURCE", help=packages)
+
+
+def _serve_flags(parser: ArgumentParser) -> None:
+    _served_flags(parser)
+    use_flag(parser)
+    parser.add_argument("--temperature", type=float, metavar="T", help="like --use and --seed, the page's first value")
+    parser.add_argument("--host", help="default: 127.0.0.1")
+    parser.add_argument("--port", type=int, help="default: 7860, or the next that is free")
+
+
+def serve(args: Namespace) -> None:
+    from zerostream.frontends import page
+
+    catalogue = load_catalogue(_models(args))
+    service = Service(catalogue.workloads, args.dtype, open_store(args.packages))
+    presets = page.Presets(args.use, args.seed, args.temperature)
+    page.launch(catalogue, service, presets, server_name=args.host, server_port=args.port)
+
+
+def compile_packages(args: Namespace) -> int:
+    store = open_store(args.packages)
+    service = Service(load_catalogue(_models(args)).workloads, args.dtype, store)
+    if not precompile(service.workloads, service.run, args.use):
+        return 1
+    print(publish(store, args.publish) if args.publish else store.folder)
+    return 0
+
+
+def _models(args: Namespace) -> dict[str, str | None]:
+    shared = dict.fromkeys(_tabs_for(args.model), args.model)
+    return {name: model or shared.get(name) for name, model in served_models(args.models).items()}
+
+
+def _tabs_for(model: str | None) -> list[str]:
+    if model is None or model in SEEDED_MODELS:
+        return list(WORKLOADS)
+    folder = Source.parse(model, {}).fetch(["config.json"])
+    # Text takes any transformers model, to say why it cannot run it, so it is asked last.
+    for name in sorted(WORKLOADS, key=lambda name: name == "text"):
+        if WORKLOADS[name].fits(folder):
+            return [name]
+    raise RequestError(f"Cannot tell what kind of model {model} is. Name its tab, as in --models video={model}.")

@@ -1,0 +1,62 @@
+"""The commands that stream one request: one for each workload."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from zerostream.compare.tables import duration
+from zerostream.core.events import Delivery
+from zerostream.core.progress import say
+from zerostream.core.receipt import Receipt
+from zerostream.core.workload import Workload
+from zerostream.frontends.cli.flags import Add, use_flag, workload_command
+from zerostream.frontends.cli.running import prepare, results, write
+from zerostream.serving.jobs import Stream
+from zerostream.serving.runner import default_options
+from zerostream.workloads.registry import WORKLOADS
+
+
+def add_commands(add: Add) -> None:
+    for name, spec in WORKLOADS.items():
+        command = workload_command(add, name, spec.purpose)
+        if spec.file:
+            command.add_argument("--out", type=Path, required=True, metavar=spec.file, help="the file to write")
+        command.set_defaults(run=stream)
+        use_flag(command)
+        command.add_argument("--json", action="store_true", help="print only the receipt, as JSON")
+
+
+def stream(args: Namespace) -> None:
+    workload, request = prepare(args)
+    chunks = []
+    options = args.use or default_options(workload)
+    for event in results(workload, workload.job(request, options) or Stream(args.workload, request, options), args):
+        if isinstance(event, Delivery):
+            chunks.append(event.chunk)
+            if not (args.out or args.json):
+                print(workload.join([event.chunk]), end="", flush=True)
+        else:
+            receipt: Receipt = event
+    if args.out:
+        write(args.out, workload.join(chunks))
+    if args.json:
+        print(json.dumps(receipt.to_json()))
+    else:
+        print(args.out or "", flush=True)
+        say(*_describe(receipt, workload))
+
+
+def _describe(receipt: Receipt, workload: Workload) -> Iterator[str]:
+    speed = f"{receipt.steps_per_second:.1f} a second"
+    if workload.step_seconds:
+        speed += f", {receipt.steps_per_second * workload.step_seconds:.3g}x real time"
+    first = "" if receipt.first_chunk_ms is None else f"; first chunk in {duration(receipt.first_chunk_ms)}"
+    yield f"{receipt.steps} {workload.step_name}s ({speed}){first}; set-up {duration(receipt.setup_ms)}"
+    yield f"{receipt.device}, {receipt.dtype}, {receipt.weights} weights, seed {receipt.seed}"
+    yield f"stop: {receipt.stop_reason}"
+    yield f"engaged: {', '.join(receipt.engaged) or 'none'}"
+    yield from (f"skipped {name}: {reason}" for name, reason in receipt.skipped.items())
+    yield from receipt.notes

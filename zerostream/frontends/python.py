@@ -1,0 +1,179 @@
+"""The Python API: `zerostream.load(...).stream(...)`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import weakref
+from collections.abc import AsyncIterable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
+
+from zerostream.core.errors import RequestError
+from zerostream.core.events import Chunk, Delivery
+from zerostream.core.receipt import Receipt
+from zerostream.serving.handle import Handle
+from zerostream.serving.packages import open_store
+from zerostream.serving.runner import DTYPES
+from zerostream.serving.service import QUEUE, Service, Switches
+from zerostream.workloads.registry import WORKLOADS
+from zerostream.workloads.speech.audio import AudioChunk
+from zerostream.workloads.speech.parameters import SpeechParameters
+from zerostream.workloads.text.parameters import TextParameters
+from zerostream.workloads.text.reply import TextChunk
+from zerostream.workloads.video.engine import VideoChunk
+from zerostream.workloads.video.parameters import VideoParameters
+
+C = TypeVar("C", bound=Chunk)
+P = ParamSpec("P")
+
+
+class Stream(Generic[C]):
+    """A request that is under way. Iterate it for its chunks, with `for` or `async for`.
+
+    Leaving a `with` block cancels it, and so does dropping the last reference to it.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        weakref.finalize(self, handle.cancel)
+
+    @property
+    def receipt(self) -> Receipt:
+        """What ran and how fast, once the stream has ended or been cancelled."""
+        handle = self._handle
+        if handle.cancelled:
+            handle.done.wait()
+        if handle.receipt is None:
+            raise handle.error or RuntimeError("There is no receipt yet: read the stream to its end, or cancel it.")
+        return handle.receipt
+
+    def cancel(self) -> None:
+        """Stop at the next step, and free the slot. Chunks that were not yet read are dropped."""
+        self._handle.cancel()
+
+    def send(self, message: Any) -> None:
+        """More input, for a request that takes it: a piece of an `OPEN` text, or `END`."""
+        self._handle.send(message)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> C:
+        return next(chunk for chunk in map(self._chunk, self._handle) if chunk is not None)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> C:
+        while (chunk := self._chunk(await anext(self._handle))) is None:
+            pass
+        return chunk
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *failure: object) -> None:
+        self.cancel()
+
+    def _chunk(self, event: Any) -> C | None:
+        return event.chunk if isinstance(event, Delivery) and not self._handle.cancelled else None  # type: ignore[return-value]
+
+
+class Model:
+    """A loaded model. Any number of threads may stream from it at once."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        ((self.name, self.workload),) = service.workloads.items()
+
+    def stream(self, *args: Any, use: Switches = None, **parameters: Any) -> Stream[Any]:
+        """Start a request. It takes the command's argument and flags, and `use` for the switches.
+
+        Bad input raises `RequestError`, and a full queue `Overloaded`, here and before any GPU time.
+        """
+        given = inspect.signature(self.workload.request).bind_partial(*args).arguments
+        if twice := given.keys() & parameters.keys():
+            raise TypeError(f"stream() got multiple values for argument {min(twice)!r}")
+        return Stream(self.service.submit(self.name, {**given, **parameters}, use))
+
+    def join(self, chunks: Iterable[Any]) -> Any:
+        """The whole output of a stream: its text, or the content of a WAV or MP4 file."""
+        return self.workload.join(list(chunks))
+
+
+# What follows only tells a type checker each workload's parameters and chunks.
+
+
+@dataclass(frozen=True)
+class _Use:
+    use: Switches = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class _Speech(SpeechParameters, _Use):
+    text: str | Iterable[str] | AsyncIterable[str] = ""  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class _Text(TextParameters, _Use): ...
+
+
+@dataclass(frozen=True)
+class _Video(VideoParameters, _Use): ...
+
+
+def _stream(parameters: Callable[P, Any], chunk: type[C]) -> Callable[Concatenate[Any, P], Stream[C]]:
+    return Model.stream
+
+
+class SpeechModel(Model):
+    stream = _stream(_Speech, AudioChunk)
+
+
+class TextModel(Model):
+    stream = _stream(_Text, TextChunk)
+
+
+class VideoModel(Model):
+    stream = _stream(_Video, VideoChunk)
+
+
+Name = str | os.PathLike[str] | None
+
+
+@overload
+def load(workload: Literal["speech"], model: Name = None, **settings: Any) -> SpeechModel: ...
+@overload
+def load(workload: Literal["text"], model: Name = None, **settings: Any) -> TextModel: ...
+@overload
+def load(workload: Literal["video"], model: Name = None, **settings: Any) -> VideoModel: ...
+@overload
+def load(workload: str, model: Name = None, **settings: Any) -> Model: ...
+def load(  # type: ignore[misc]
+    workload: str, model: Name = None, *, dtype: str | None = None, slots: int | None = None, queue: int | None = QUEUE
+) -> Model:
+    """Read a model into host memory. It goes to the GPU, if there is one, with its first request.
+
+    Args:
+        workload: `speech`, `text` or `video`.
+        model: A hub id, a folder, or random weights such as `seeded-tiny`. The default is the workload's own.
+        dtype: `bfloat16` or `float32`. The default is the former on a GPU, and the latter on a CPU.
+        slots: The most requests that run at once.
+        queue: The most that wait for a slot, or None for no limit.
+    """
+    if workload not in WORKLOADS:
+        raise RequestError(f"Unknown workload {workload!r}: choose from {', '.join(WORKLOADS)}.")
+    if dtype is not None and dtype not in DTYPES:
+        raise RequestError(f"The dtype must be {' or '.join(DTYPES)}, not {dtype!r}.")
+    served = WORKLOADS[workload].open(None if model is None else os.fspath(model))
+    service = Service({workload: served}, dtype, open_store(), slots=slots, queue=queue)
+    served.load()
+    served.serving(served.example()).load()
+    return {"speech": SpeechModel, "text": TextModel, "video": VideoModel}.get(workload, Model)(service)

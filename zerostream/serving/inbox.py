@@ -1,0 +1,62 @@
+"""Input and cancellation for a job in another process.
+
+ZeroGPU pickles a call's arguments, and reuses workers that were forked before the call existed. So a queue would not
+reach the job, but the path of a file does.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zerostream.core.workload import Workload
+from zerostream.serving.handle import Handle
+from zerostream.serving.jobs import Job
+
+POLL_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Inbox:
+    """A job, and the private file to which its caller appends messages. It has all of that job's attributes."""
+
+    job: Job
+    file: Path
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "job":  # asked for while it is being unpickled
+            raise AttributeError(name)
+        return getattr(self.job, name)
+
+    def gpu_seconds(self, workload: Workload) -> float:
+        return self.job.gpu_seconds(workload)
+
+    def post(self, handle: Handle) -> None:
+        """The caller's end: write out what `handle` has been told."""
+        with self.file.open("r+b") as file:
+            file.seek(0, 2)
+            while handle.inbox:
+                file.write(pickle.dumps(("send", handle.inbox.popleft())))
+            if handle.cancelled:
+                file.write(pickle.dumps(("cancel",)))
+
+    def forward(self, handle: Handle) -> None:
+        """The job's end: tell `handle` the same, until it is done."""
+
+        def follow() -> None:
+            with file:
+                while not handle.done.is_set():
+                    start = file.tell()
+                    try:
+                        method, *arguments = pickle.load(file)
+                    except (EOFError, pickle.UnpicklingError):  # nothing new, or half of it
+                        file.seek(start)
+                        handle.done.wait(POLL_SECONDS)
+                    else:
+                        getattr(handle, method)(*arguments)
+
+        file = self.file.open("rb")
+        threading.Thread(target=follow, name="zerostream-inbox", daemon=True).start()
