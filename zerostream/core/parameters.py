@@ -11,7 +11,7 @@ from enum import Enum
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Concatenate, ParamSpec, TypeVar, get_args, get_type_hints
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, get_args, get_type_hints
 
 from optim import Sampling
 from zerostream.core.errors import RequestError
@@ -67,9 +67,13 @@ def parameter(
     return field(default=default, kw_only=kw_only, metadata={**about, "flag": argparse if flag else None})
 
 
-@dataclass(frozen=True)
 class Parameters:
-    """Creating one checks each value's type and size, which costs nothing. The workload's `check` does the rest."""
+    """The base of a frozen dataclass.
+
+    Creating one checks each value's type and size, which costs nothing. The workload's `check` does the rest.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __post_init__(self) -> None:
         for each in describe(type(self)):
@@ -108,10 +112,10 @@ def request_method(parameters: Callable[P, Parameters], returns: type[R]) -> Cal
     return request
 
 
-def add_flags(parser: ArgumentParser, parameters: type[Parameters], only: tuple[str, ...] | None = None) -> None:
+def add_flags(parser: ArgumentParser, parameters: type[Parameters]) -> None:
     """The first field is the command's argument, and each of the others is a flag."""
     for index, each in enumerate(describe(parameters)):
-        if each.flag is None or (only is not None and each.name not in only):
+        if each.flag is None:
             continue
         settings: dict[str, Any] = {"help": each.help.replace("%", "%%")}
         if each.type is bool:

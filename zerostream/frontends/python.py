@@ -133,16 +133,19 @@ def _stream(parameters: Callable[P, Any], chunk: type[C]) -> Callable[Concatenat
     return Model.stream
 
 
+_speak, _write, _film = _stream(_Speech, AudioChunk), _stream(_Text, TextChunk), _stream(_Video, VideoChunk)
+
+
 class SpeechModel(Model):
-    stream = _stream(_Speech, AudioChunk)
+    stream = _speak
 
 
 class TextModel(Model):
-    stream = _stream(_Text, TextChunk)
+    stream = _write
 
 
 class VideoModel(Model):
-    stream = _stream(_Video, VideoChunk)
+    stream = _film
 
 
 Name = str | os.PathLike[str] | None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from optim import SWITCHES, Options, Store, Tally, hardware
+from optim import CHOICES, SWITCHES, Options, Store, Tally, hardware
 from optim.cache import Cache
 from optim.measure import tally
 from zerostream.core.clock import Clock
@@ -179,7 +179,7 @@ class Runner:
         notes = [
             "Random weights: the timing is real, the output is noise." if workload.weights == "seeded" else None,
             self.placement.note,
-            *(f"Ran without {name}: {why}." for name, why in counted.skipped.items() if name not in SWITCHES),
+            *(f"Ran without {name}: {why}." for name, why in counted.skipped.items() if name not in CHOICES),
             ending.note,
         ]
         run.receipt = Receipt(

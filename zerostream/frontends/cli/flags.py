@@ -7,12 +7,12 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import Any
 
-from optim import SWITCHES, Options
+from optim import CHOICES, Options
 from zerostream.serving.runner import DTYPES
 from zerostream.weights.seeded import SEEDED_MODELS
 from zerostream.workloads.registry import WORKLOADS
 
-SET_HELP = f"all, none, or a comma-separated list of {', '.join(SWITCHES)}"
+SET_HELP = f"all, none, or a comma-separated list of {', '.join(CHOICES)}"
 
 
 def switches(value: str) -> Options:

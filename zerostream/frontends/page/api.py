@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import gradio as gr
 from gradio.utils import get_function_description
@@ -134,7 +134,7 @@ def _publish(
 
 
 def _is_file(parameter: inspect.Parameter) -> bool:
-    return parameter.annotation in (Path, Path | None)
+    return Path in (parameter.annotation, *get_args(parameter.annotation))
 
 
 def _as_upload(parameter: inspect.Parameter) -> inspect.Parameter:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zerostream.core.parameters import Parameters, parameter, path_parameter, sampling_parameter, seed_parameter
 from zerostream.workloads.speech.cloning.clip import FORMATS, MAX_SECONDS, MIN_SECONDS
+from zerostream.workloads.speech.cloning.voice import Voice
 from zerostream.workloads.speech.config import LANGUAGES, SPEAKERS
 from zerostream.workloads.speech.text import MAX_CHARACTERS
 
@@ -42,6 +43,6 @@ class SpeechParameters(Parameters):
         f"Clone the voice, if you have the right to, in {RECORDING}.", what="recording", metavar="FILE"
     )
     reference_text: str | None = parameter(TRANSCRIPT, what="transcript", metavar="WORDS")
-    voice: Path | None = parameter("A saved voice, in place of a recording.", metavar="F.safetensors")
+    voice: Path | Voice | None = parameter("A saved voice, in place of a recording.", metavar="F.safetensors")
     stream_text: bool = parameter("Feed the text a token a frame, not all of it first.", False)
     path: str = path_parameter()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -119,7 +119,7 @@ class Router(SpeechWorkload):
         speech = self.choose(given.model, mode, instructed, cloned)
         if samples is not None:
             cloned = speech.clone(samples, reference_text)
-        request = speech.check(replace(given, text=text, file=None, reference=None, voice=cast(Any, cloned)))
+        request = speech.check(replace(given, text=text, file=None, reference=None, voice=cloned))
         speech.load()
         return request
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -93,7 +93,7 @@ class Speech(SpeechWorkload):
 
     def check(self, given: SpeechParameters) -> SpeechRequest:
         """Split the text and tokenise it. Here `voice` is a `Voice`: it is the router that reads files."""
-        voice: Any = given.voice
+        voice = given.voice
         if given.file or given.reference or isinstance(voice, Path):
             raise RequestError("One model takes no files: give them to a Router.")
         config, speaker, language, max_frames = self.config, given.speaker, given.language, given.max_frames
@@ -211,7 +211,7 @@ class Speech(SpeechWorkload):
         if self.config.mode == CLONE:
             codes = np.zeros((1, CODEBOOKS), np.int64)
             voice = Voice(np.zeros(self.config.talker.width, np.float32), self.weights, "Ah.", codes)
-        request = self.request("Hello.", instruct=instruct, voice=cast(Any, voice), max_frames=3, seed=0)
+        request = self.request("Hello.", instruct=instruct, voice=voice, max_frames=3, seed=0)
         return replace(request, fixed_length=True, chunk_frames=(RAMP[0], RAMP[-1]))  # their tiles cover every size
 
     def gpu_seconds(self, request: SpeechRequest, options: Options) -> float:

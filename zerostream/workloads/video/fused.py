@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optim import Store, Variants, aoti, hardware
+from optim import Store, Variants, aoti, hardware, int8
 from optim.clone import clone
 from optim.fusion.verify import verify
 from optim.kernels.dit.reference import Product, Rows
@@ -40,6 +40,7 @@ def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
         model,
         store,
         fp8=lambda plain: w8a8(plain, lambda name, _: ".layers." in name),
+        int8=lambda plain: int8(plain, lambda name, _: ".layers." in name),
         fusion=fuse,
         aoti=lambda plain: aoti(aoti(plain, "before", store), "after", store),
     )
