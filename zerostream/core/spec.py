@@ -40,6 +40,10 @@ class WorkloadSpec:
         """The workload for a caller who wants this very model, or an error."""
         return type(self).create(self.default_model if model is None else model)
 
+    def check(self, model: str | None) -> None:
+        """Read the model's name and config, and download nothing large. Raises what loading it would."""
+        self.open(model).offered()
+
     def add_commands(self, add: Callable[[str, str], ArgumentParser]) -> None:
         """Further commands: `add(name, purpose).set_defaults(run=...)`, where `run(args)` may return an exit status."""
 

@@ -6,10 +6,12 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from zerostream.core.errors import RequestError
+from zerostream.core.errors import DownloadError, RequestError
 from zerostream.core.progress import say
 from zerostream.core.workload import Workload
+from zerostream.weights.hub import RefusedError
 from zerostream.workloads.registry import WORKLOADS
 
 
@@ -37,6 +39,7 @@ def served_models(setting: str | None = None) -> dict[str, str | None]:
 def load_catalogue(models: Mapping[str, str | None] | None = None) -> Catalogue:
     """Load each workload in `models`, where None means its default model."""
     catalogue, models = Catalogue(), models or served_models()
+    _check(models)
     for number, (name, model) in enumerate(models.items(), 1):
         say(f"[{number}/{len(models)}] Loading {name}")
         start = time.perf_counter()
@@ -46,3 +49,18 @@ def load_catalogue(models: Mapping[str, str | None] | None = None) -> Catalogue:
             catalogue.substitutions[name] = cause
         say(f"      Ready in {time.perf_counter() - start:.1f} s, with {workload.weights} weights.")
     return catalogue
+
+
+def _check(models: Mapping[str, str | None]) -> None:
+    """A mistake in the last model should not wait for the first one's gigabytes."""
+    say("Checking the models")
+    for name, model in models.items():
+        # One at a time as well, or one that cannot be downloaded would hide the rest.
+        parts = model.split(",") if model and not Path(model).expanduser().is_dir() else []
+        for each in dict.fromkeys([*parts, model]):
+            try:
+                WORKLOADS[name].check(each)
+            except RefusedError:
+                raise
+            except DownloadError:
+                pass  # it is tried again in its turn, and then stood in for

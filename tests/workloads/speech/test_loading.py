@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from optim import Sampling
-from tests.helpers import published
+from tests.helpers import published, run, runner_for
 from tests.workloads.text.folders import edit
 from zerostream.core.errors import CheckpointError
 from zerostream.workloads.speech import Speech, loader
@@ -118,6 +118,35 @@ def test_the_talker_and_the_predictor_each_get_their_own_settings(folder, settin
 def test_a_bad_setting_is_named(folder, file, change, message):
     edit(folder / file, **change)
     assert message in refusal(folder)
+
+
+def test_the_predictors_settings_reach_the_predictor_alone(folder):
+    def codes(**settings):
+        (folder / "generation_config.json").write_text(json.dumps({"do_sample": False, **settings}))
+        speech = Speech(str(folder))
+        return [run(runner_for(speech), speech.request("Hi.", seed=seed, max_frames=1)).codes[0] for seed in (1, 2)]
+
+    greedy, sampled = codes(subtalker_dosample=False), codes()
+    assert (greedy[0] == greedy[1]).all()
+    assert sampled[0][0] == sampled[1][0] == greedy[0][0]
+    assert (sampled[0][1:] != sampled[1][1:]).any()
+
+
+def test_its_frame_limit_caps_each_segment(folder):
+    edit(folder / "generation_config.json", max_new_tokens=7)
+    assert Speech(str(folder)).request("Hello there.").cap == 7
+
+
+def test_a_fine_tunes_speakers_can_be_chosen_whatever_their_names(folder):
+    talker = json.loads((folder / "config.json").read_text())["talker_config"]
+    speakers = {"my voice": 3000, "my_voice": 3001, "Dr. Zoë  Weiß": 3002, "narrator-2": 3003}
+    edit(folder / "config.json", talker_config={**talker, "spk_id": speakers, "spk_is_dialect": None})
+    speech = Speech(str(folder))
+    for name, row in {**speakers, "My Voice": 3000, "dr._zoe\u0308 weiss ": 3002}.items():
+        assert speech.request("Hi.", name).direction.speaker == row
+    assert speech.request("Hi.").direction.speaker in speakers.values()
+    edit(folder / "config.json", talker_config={**talker, "spk_id": {"me": 9000}})
+    assert "'me' is 9000" in refusal(folder)
 
 
 def test_weights_are_seeded_if_their_metadata_says_so(folder):

@@ -30,7 +30,7 @@ def generate(text):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def reply(prompt, tokens, **settings):
-        messages = [{"role": "user", "content": prompt}]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **settings)
         return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
@@ -62,6 +62,18 @@ def test_greedy_text_equals_transformers(text, runner, generate, use, prompt, pe
     )
     assert (result.receipt.engaged, result.receipt.weights) == (Options.parse(use).names, "trained")
     assert stop in (None, result.receipt.stop_reason)
+
+
+def test_a_conversation_remembers_and_equals_transformers(text, runner, generate):
+    messages = [
+        {"role": "system", "content": "Answer in a few words."},
+        {"role": "user", "content": "My cat is called Pixel."},
+        {"role": "assistant", "content": "That is a nice name."},
+        {"role": "user", "content": "What is my cat called?"},
+    ]
+    reply = run(runner, text.request(messages=messages, max_tokens=10, temperature=0)).receipt.details["text"]
+    assert reply == generate(messages, 10)
+    assert "Pixel" in reply
 
 
 def test_none_against_none_has_no_divergence_and_fp8_a_little(runner, baseline):

@@ -132,8 +132,8 @@ class SpeechConfig:
     """Only a checkpoint that clones has one."""
     sampling: Sampling = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)  # noqa: RUF009
     predictor_sampling: Sampling = Sampling(temperature=0.9, top_k=50)  # noqa: RUF009
-    max_frames: int = 2048
-    """For one segment. These three are `qwen-tts`'s defaults, for what `generation_config.json` leaves out."""
+    max_frames: int = 8192
+    """For one segment. These three are as published, for what `generation_config.json` leaves out."""
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any], codec: Mapping[str, Any]) -> SpeechConfig:

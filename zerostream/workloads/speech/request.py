@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from optim import Sampling
 from zerostream.core.errors import RequestError
 from zerostream.core.requests import Request
 from zerostream.workloads.speech.cloning.voice import Voice
+from zerostream.workloads.speech.config import SpeechConfig
 from zerostream.workloads.speech.prompt import Direction, Prompt
 
 MAX_INSTRUCTION_CHARACTERS = 500
@@ -20,7 +22,7 @@ MAX_ANCHOR_FRAMES = 1200
 CAPACITY = 4096
 """The talker's cache, which holds the prompt and then one row a frame."""
 
-SAMPLING = Sampling(temperature=0.9, top_k=50, top_p=1.0, repetition_penalty=1.05)
+SAMPLING = SpeechConfig.sampling
 RAMP = (1, 2, 4, 8, 16)
 """Frames in each chunk, the last size repeating: sound starts at once, and the codec's fixed cost is then shared."""
 
@@ -48,6 +50,8 @@ class SpeechRequest(Request):
     """For talker and predictor alike, except that the predictor has no repetition penalty."""
     predictor_sampling: Sampling | None = None
     """Where the predictor's differs."""
+    segment_frames: int = CAPACITY
+    """The checkpoint's own limit for one segment."""
     open_text: bool = False
     """The text is sent in pieces while it is spoken, and `segments` is empty."""
     chunk_frames: tuple[int, ...] = RAMP
@@ -62,14 +66,19 @@ class SpeechRequest(Request):
         return self.direction.prompt(self.segments[0].tokens, self.transcript, self.voice.frames if self.voice else 0)
 
 
-def runaway_cap(text_tokens: int, prompt_rows: int) -> int:
+def runaway_cap(text_tokens: int, prompt_rows: int, limit: int = CAPACITY) -> int:
     """About twice the frames that a slow speaker needs. The end token can drop out of the top-k and never return."""
-    return min(math.ceil(25 * (1.38 + 0.39 * text_tokens)), CAPACITY - prompt_rows - 1)
+    return min(math.ceil(25 * (1.38 + 0.39 * text_tokens)), CAPACITY - prompt_rows - 1, limit)
 
 
 def checked_name(name: object, known: Mapping[str, object], what: str) -> str:
     """`name` in the spelling of `known`, whatever its case and spacing."""
-    key = str(name).strip().lower().replace(" ", "_")
-    if key not in known:
-        raise RequestError(f"Unknown {what} {str(name)[:40]!r}: choose from {', '.join(known)}.")
-    return key
+    said = str(name)[:1000]
+    alike = [each for each in known if _plain(each) == _plain(said)]
+    if not alike:
+        raise RequestError(f"Unknown {what} {said[:40]!r}: choose from {', '.join(known)}.")
+    return said.lower() if said.lower() in alike else alike[0]
+
+
+def _plain(name: str) -> list[str]:
+    return unicodedata.normalize("NFC", name.upper().casefold()).replace("_", " ").split()

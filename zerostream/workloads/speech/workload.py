@@ -33,7 +33,6 @@ from zerostream.workloads.speech.request import (
     MAX_INSTRUCTION_CHARACTERS,
     MAX_SIDE_TOKENS,
     RAMP,
-    SAMPLING,
     Segment,
     SpeechRequest,
     checked_name,
@@ -112,10 +111,14 @@ class Speech(SpeechWorkload):
         segments, around = [], len(direction.prompt((), transcript, voice.frames if voice else 0))
         for part in [] if open_text else split_as_it_comes(text) if streamed else split(text, language):
             tokens = tuple(self.encode(part))
-            segments.append(Segment(part, tokens, runaway_cap(len(tokens), around + len(tokens))))
+            segments.append(Segment(part, tokens, runaway_cap(len(tokens), around + len(tokens), config.max_frames)))
         if config.mode == DESIGN and len(segments) > 1:
             segments[0] = replace(segments[0], cap=min(segments[0].cap, MAX_ANCHOR_FRAMES))
         cap = MAX_OPEN_FRAMES if open_text else sum(segment.cap for segment in segments)
+        # A caller's settings are for both. The predictor never sees a code twice, so it has no use for a penalty.
+        talker = checked_sampling(config.sampling, **sampling_of(given))
+        predictor = checked_sampling(config.predictor_sampling, **sampling_of(given))
+        predictor = replace(predictor, repetition_penalty=talker.repetition_penalty)
         return SpeechRequest(
             seed=checked_seed(given.seed),
             max_steps=cap if max_frames is None else min(cap, checked_count(max_frames, "The frame limit")),
@@ -125,7 +128,9 @@ class Speech(SpeechWorkload):
             language=language,
             voice=voice,
             transcript=transcript,
-            sampling=checked_sampling(SAMPLING, **sampling_of(given)),
+            sampling=talker,
+            predictor_sampling=None if predictor == talker else predictor,
+            segment_frames=config.max_frames,
             seed_given=given.seed is not None,
             path=given.path,
             open_text=open_text,

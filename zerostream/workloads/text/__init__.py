@@ -1,4 +1,4 @@
-"""Text: Llama- and Qwen3-shaped chat models."""
+"""Text: Llama, Mistral, Qwen2 and Qwen3 chat models."""
 
 from zerostream.workloads.text.workload import DEFAULT_MODEL, Text
 

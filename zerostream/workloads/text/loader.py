@@ -16,6 +16,7 @@ from zerostream.weights.checkpoints import Weights, fill, read_json, reading
 from zerostream.weights.hub import Source
 from zerostream.workloads.text.chat import TemplateChat
 from zerostream.workloads.text.model import MAX_CAPACITY, TextConfig, TextModel
+from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS
 
 REVISIONS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 SMALL_FILES = [
@@ -27,7 +28,6 @@ SMALL_FILES = [
     "*.jinja",
     "*.model",
 ]
-DEFAULT_MAX_TOKENS = 256
 
 # Some checkpoints store their tied head, or their RoPE frequencies, a second time.
 UNUSED_TENSORS = r"lm_head\.weight|.*\.rotary_emb\.inv_freq"

@@ -12,15 +12,17 @@ import torch
 from optim import Options, Store
 from zerostream.core.errors import RequestError
 from zerostream.core.parameters import request_method, sampling_of
-from zerostream.core.requests import checked_count, checked_sampling, checked_seed, checked_text
+from zerostream.core.requests import checked_count, checked_sampling, checked_seed
 from zerostream.core.workload import Workload
 from zerostream.weights.checkpoints import placed
 from zerostream.weights.hub import Source
 from zerostream.workloads.text import loader
-from zerostream.workloads.text.chat import Chat, SeededChat, TemplateChat
+from zerostream.workloads.text.chat import Chat, SeededChat
 from zerostream.workloads.text.engine import TextChunk, TextEngine, TextRequest
 from zerostream.workloads.text.model import SEEDED, TextModel
-from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS, MAX_CHARACTERS, TextParameters
+from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
+from zerostream.workloads.text.parameters import MAX_CHARACTERS as MAX_CHARACTERS
+from zerostream.workloads.text.parameters import TextParameters, checked_conversation, checked_stop
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,22 +42,27 @@ class Text(Workload):
         if self.source is None:
             self.config = SEEDED[model]
             self.chat: Chat = SeededChat(self.config.vocabulary)
+            self.limits = loader.Limits()
         else:
-            folder = self.source.fetch(loader.SMALL_FILES)
-            self.config, self.chat = loader.read_config(folder), TemplateChat(folder)
-        if not self.config.end_tokens and self.chat.end_token is not None:
-            self.config = replace(self.config, end_tokens=(self.chat.end_token,))
+            self.config, self.chat, self.limits = loader.read_folder(self.source.fetch(loader.SMALL_FILES))
 
     request = request_method(TextParameters, TextRequest)
 
     def check(self, given: TextParameters) -> TextRequest:
-        prompt, max_tokens = given.prompt, given.max_tokens
-        tokens = self.chat.encode(checked_text(prompt, "prompt", MAX_CHARACTERS))
+        max_tokens, stop = given.max_tokens, self.limits.stop if given.stop is None else checked_stop(given.stop)
+        if given.think and not self.chat.thinks:
+            raise RequestError("This model has no thinking to turn on: leave `think` out.")
+        tokens = self.chat.encode(checked_conversation(given), bool(given.think))
+        if max(tokens) >= self.config.vocabulary:
+            raise RequestError(f"The prompt needs token {max(tokens):,}, which the tokenizer has but the model lacks.")
         capacity = self.config.capacity
         room = capacity - len(tokens)
         if room < 1:
-            raise RequestError(f"The prompt is too long: {len(tokens):,} tokens, and the limit is {capacity - 1:,}.")
-        steps = min(room, DEFAULT_MAX_TOKENS) if max_tokens is None else checked_count(max_tokens, "The token limit")
+            what = "conversation" if given.messages else "prompt"
+            raise RequestError(f"The {what} is too long: {len(tokens):,} tokens, and the limit is {capacity - 1:,}.")
+        steps = (
+            min(room, self.limits.max_tokens) if max_tokens is None else checked_count(max_tokens, "The token limit")
+        )
         if steps > room:
             raise RequestError(f"The token limit is too high: this prompt leaves room for {room:,} of {capacity:,}.")
         return TextRequest(
@@ -64,6 +71,7 @@ class Text(Workload):
             seed_given=given.seed is not None,
             path=given.path,
             prompt=tuple(tokens),
+            stop=stop,
             sampling=checked_sampling(self.config.sampling, **sampling_of(given)),
         )
 
