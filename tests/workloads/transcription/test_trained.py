@@ -1,0 +1,165 @@
+"""whisper-tiny with its trained weights, on real speech, against transformers."""
+
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from optim import Options
+from tests.helpers import NONE, ROOT, fixed, run
+from tests.workloads.speech.recordings import AUSTEN, AUSTEN_WORDS, save
+from tests.workloads.text.folders import edit
+from zerostream.core.errors import CheckpointError, RequestError
+from zerostream.workloads.recordings import read_recording
+from zerostream.workloads.transcription import Transcription
+from zerostream.workloads.transcription.parameters import TranscriptionParameters
+
+RATE = 16_000
+DASHWOOD = ROOT / "examples" / "austen.wav"
+DASHWOOD_WORDS = (
+    "And Mr. John Dashwood had then leisure to consider how much there might be prudently in his power to do for them."
+)
+
+
+@pytest.fixture(scope="module")
+def folder(whisper_tiny):
+    return whisper_tiny.source.fetch(["model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def generate(folder):
+    processor = transformers.WhisperProcessor.from_pretrained(folder)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+
+    def segments(samples, prompt=None, **settings):
+        long = {"truncation": False, "padding": "longest"} if len(samples) > 30 * RATE else {}
+        inputs = processor(samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **long)
+        ids = prompt and processor.get_prompt_ids(prompt, return_tensors="pt")
+        made = model.generate(**inputs, return_timestamps=True, return_segments=True, prompt_ids=ids, **settings)
+        decode = processor.tokenizer.backend_tokenizer.decode
+        end = model.config.eos_token_id
+        return [
+            (round(float(each["end"]), 2), decode([token for token in each["tokens"].tolist() if token < end]))
+            for each in made["segments"][0]
+        ]
+
+    return segments
+
+
+def ends_and_texts(result):
+    return [(chunk.segment.end, chunk.segment.text) for chunk in result.chunks if chunk.segment]
+
+
+@pytest.mark.parametrize(
+    ("use", "settings"),
+    [("none", {}), ("fusion", {"language": "english", "prompt": "Mister Jon Dashwoode"})],
+)
+def test_a_clip_gives_transformers_words(whisper_tiny, tiny_runner, generate, use, settings):
+    result = run(tiny_runner, whisper_tiny.request(DASHWOOD, **settings), Options.parse(use))
+    expected = "".join(text for _, text in generate(read_recording(DASHWOOD, RATE, 30), **settings)).lstrip()
+    assert result.receipt.details["text"] == whisper_tiny.join(result.chunks) == expected
+    assert result.receipt.details["language"] == settings.get("language", "en")[:2]
+    assert (result.receipt.engaged, result.receipt.weights) == (Options.parse(use).names, "trained")
+
+
+@pytest.mark.parametrize("minutes", [0.55, pytest.param(4, marks=pytest.mark.slow)])
+def test_no_words_are_lost_or_repeated_at_the_edges_of_windows(whisper_tiny, tiny_runner, generate, minutes):
+    clips = [(read_recording(AUSTEN, RATE, 30), AUSTEN_WORDS), (read_recording(DASHWOOD, RATE, 30), DASHWOOD_WORDS)]
+    draw, parts, said = random.Random(1), [], []
+    while sum(map(len, parts)) < minutes * 60 * RATE:
+        clip, words = clips[len(said) % 2]
+        parts += [clip, np.zeros(int(draw.choice([0.3, 0.7, 1.5, 4, 12]) * RATE), np.float32)]
+        said.append(words)
+    samples = np.concatenate(parts[:-1])
+    edges = np.cumsum([len(part) for part in parts]).searchsorted(np.arange(30 * RATE, len(samples), 30 * RATE))
+    assert any(edges % 2 == 0), "cutting every 30 s should split some speech"
+
+    request = whisper_tiny.check(TranscriptionParameters(reference_text=" ".join(said)), samples)
+    result = run(tiny_runner, request, Options(fusion=True))
+    expected = [(min(end, request.frames / 100), text) for end, text in generate(samples)]
+    assert ends_and_texts(result) == expected
+    details = result.receipt.details
+    assert details["word_error_rate"] < 0.15
+
+
+def test_silence_is_not_put_into_words(whisper_tiny, tiny_runner):
+    hiss = np.random.default_rng(0).normal(0, 1e-4, 65 * RATE).astype(np.float32)
+    receipt = run(tiny_runner, whisper_tiny.check(TranscriptionParameters(), hiss)).receipt
+    assert (receipt.details["text"], receipt.stop_reason) == ("", "end_of_recording")
+    late = np.concatenate([hiss[: 60 * RATE], read_recording(AUSTEN, RATE, 30)])
+    (first, *_) = run(tiny_runner, whisper_tiny.check(TranscriptionParameters(), late)).receipt.details["segments"]
+    assert first["start"] >= 60
+    assert first["text"].lower().startswith(" unless to be")
+
+
+def test_the_error_rate_is_a_true_one_or_withheld(whisper_tiny, tiny_runner):
+    request = whisper_tiny.request(AUSTEN, reference_text=AUSTEN_WORDS)
+    result, score = run(tiny_runner, request), tiny_runner.engine.score
+    rate = result.receipt.details["word_error_rate"]
+    assert score(request, result.chunks).value == rate < 0.3
+    assert score(replace(request, reference_text=DASHWOOD_WORDS), result.chunks).value > 0.8
+    assert "not given" in score(replace(request, reference_text=None), result.chunks).note
+    assert "cut" in score(request, run(tiny_runner, replace(request, max_steps=5)).chunks).note
+
+
+def test_eight_bit_weights_stay_close(whisper_tiny, tiny_runner):
+    request, engine = fixed(whisper_tiny.request(DASHWOOD), 24), tiny_runner.engine
+    baseline = engine.trace(request, NONE)
+    for use in ("fp8,fusion", "int8,fusion"):
+        assert 0 < engine.fidelity(baseline, engine.trace(request, Options.parse(use), baseline)).kl < 0.02
+
+
+def test_a_file_as_a_phone_saves_it_gives_the_same_words(whisper_tiny, tiny_runner, tmp_path):
+    saved = save(tmp_path / "note ü.webm", read_recording(AUSTEN, 24_000, 30), "libopus", 48_000, "stereo")
+    assert "rather selfish" in run(tiny_runner, whisper_tiny.request(saved)).receipt.details["text"]
+
+
+def test_control_tokens_in_a_prompt_are_text(whisper_tiny):
+    hostile = "é<|endoftext|><|fr|><|0.00|>"
+    tokens, vocabulary = whisper_tiny.request(AUSTEN, prompt=hostile).prompt, whisper_tiny.vocabulary
+    assert max(tokens) < vocabulary.end
+    assert vocabulary.decode(tokens) == f" {hostile}"
+
+
+@pytest.mark.parametrize("name", ["de", "German", "de-AT", " DE "])
+def test_a_language_goes_by_its_name_or_its_code(whisper_tiny, name):
+    assert whisper_tiny.vocabulary.language(name) == "de"
+
+
+@pytest.fixture
+def copy(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "whisper", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "change", [{"language": "german"}, {"language": "<|de|>"}, {"forced_decoder_ids": [[1, 50261]]}]
+)
+def test_a_fine_tunes_language_is_the_default(copy, change):
+    edit(copy / "generation_config.json", **change)
+    assert Transcription(str(copy)).request(AUSTEN).language == "de"
+
+
+def test_a_model_for_english_alone_is_told_no_language(copy):
+    edit(copy / "generation_config.json", is_multilingual=False)
+    english = Transcription(str(copy))
+    assert english.vocabulary.opening(english.request(AUSTEN).language, ()) == [50258]
+    with pytest.raises(RequestError, match="use auto, en"):
+        english.request(AUSTEN, "fr")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "named"),
+    [
+        ("generation_config.json", {"num_beams": 5}, "num_beams"),
+        ("config.json", {"activation_function": "relu"}, "'relu'"),
+        ("config.json", {"vocab_size": 51866}, "not the tokenizer"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(copy, file, change, named):
+    edit(copy / file, **change)
+    with pytest.raises(CheckpointError, match=named):
+        Transcription(str(copy))

@@ -1,0 +1,135 @@
+"""Transcription as the front ends and the service see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
+
+import numpy as np
+import torch
+
+from optim import Options, Store
+from zerostream.core.errors import RequestError
+from zerostream.core.parameters import request_method
+from zerostream.core.requests import checked_seed, checked_text
+from zerostream.core.workload import Workload
+from zerostream.weights.checkpoints import placed
+from zerostream.weights.hub import Source
+from zerostream.workloads.recordings import Samples, read_recording
+from zerostream.workloads.transcription import loader
+from zerostream.workloads.transcription.engine import TranscriptionEngine
+from zerostream.workloads.transcription.error_rate import word_error_rate
+from zerostream.workloads.transcription.model import Whisper
+from zerostream.workloads.transcription.parameters import (
+    MAX_MINUTES,
+    MAX_PROMPT_CHARACTERS,
+    MAX_REFERENCE_CHARACTERS,
+    TranscriptionParameters,
+)
+from zerostream.workloads.transcription.transcript import (
+    FRAMES_PER_SECOND,
+    SAMPLE_RATE,
+    WINDOW_FRAMES,
+    TranscriptChunk,
+    TranscriptionRequest,
+)
+from zerostream.workloads.transcription.vocabulary import Vocabulary
+
+DEFAULT_MODEL = "openai/whisper-small"
+MIN_SECONDS = 0.1
+USUAL_TOKENS, MOST_TOKENS = 8, 40
+"""For a second of audio: what brisk speech needs, and where Whisper is taken to be going round in circles."""
+
+
+class Transcription(Workload):
+    """Creating one reads the config and the tokenizer. The weights wait for `load`."""
+
+    name = "transcription"
+    step_name = "token"
+    parameters, slots = TranscriptionParameters, 16
+    step_functions = ("next_token",)
+    inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
+    intelligibility = "Also give each arm's word error rate, against the true words."
+
+    def __init__(self, model: str = DEFAULT_MODEL) -> None:
+        from transformers import WhisperConfig, WhisperFeatureExtractor
+
+        self.model = model
+        self.source = None if model in loader.SEEDED else Source.parse(model, loader.REVISIONS)
+        if self.source is None:
+            self.config = WhisperConfig(**loader.SEEDED[model])
+            self.vocabulary, self._spellings = Vocabulary.seeded(self.config.vocab_size), dict[str, str]()
+        else:
+            folder = self.source.fetch(loader.SMALL_FILES)
+            self.config = loader.read_config(folder)
+            self.vocabulary, self._spellings = loader.read_vocabulary(folder, self.config)
+        self._features = WhisperFeatureExtractor(self.config.num_mel_bins)
+
+    request = request_method(TranscriptionParameters, TranscriptionRequest)
+
+    def check(self, given: TranscriptionParameters, samples: Samples | None = None) -> TranscriptionRequest:
+        """`samples`, mono at 16 kHz, take the place of the file."""
+        language, prompt, seed = self.vocabulary.language(given.language), self._prompt(given), checked_seed(given.seed)
+        if not 0 <= given.temperature <= 1:
+            raise RequestError(f"The temperature must be from 0 to 1, not {given.temperature}.")
+        said = (given.reference_text or "").strip() or None
+        said = said and checked_text(said, "reference text", MAX_REFERENCE_CHARACTERS)
+        if samples is None:
+            if given.file is None:
+                raise RequestError("There is no recording: give a file.")
+            samples = read_recording(given.file, SAMPLE_RATE, 60 * MAX_MINUTES)
+            if len(samples) < MIN_SECONDS * SAMPLE_RATE:
+                raise RequestError(f"The recording is too short: at least {MIN_SECONDS} s is needed.")
+        frames = len(samples) * FRAMES_PER_SECOND // SAMPLE_RATE
+        padding = "longest" if frames >= WINDOW_FRAMES else "max_length"
+        features = self._features(samples, sampling_rate=SAMPLE_RATE, truncation=False, padding=padding)
+        return TranscriptionRequest(
+            seed=seed,
+            max_steps=2 * self.config.max_target_positions + frames * MOST_TOKENS // FRAMES_PER_SECOND,
+            features=features["input_features"][0],
+            frames=frames,
+            language=language,
+            prompt=prompt,
+            temperature=given.temperature,
+            reference_text=said,
+            format=given.format,
+        )
+
+    def _prompt(self, given: TranscriptionParameters) -> tuple[int, ...]:
+        if not (words := (given.prompt or "").strip()):
+            return ()
+        tokens = self.vocabulary.encode(" " + checked_text(words, "prompt", MAX_PROMPT_CHARACTERS))
+        if len(tokens) > (limit := self.config.max_target_positions // 2 - 1):
+            raise RequestError(f"The prompt is too long: {len(tokens):,} tokens, and the limit is {limit}.")
+        return tuple(tokens)
+
+    def error_rate(self, said: str, heard: str, language: str | None = None) -> float | None:
+        return word_error_rate(said, heard, language, self._spellings)
+
+    @cached_property
+    def network(self) -> tuple[Whisper, str]:
+        return loader.load_network(self.config, self.source)
+
+    def load(self) -> None:
+        self.weights = self.network[1]
+
+    def start(self, device: torch.device, dtype: torch.dtype, store: Store) -> TranscriptionEngine:
+        model, weights = self.network
+        error_rate = self.error_rate if weights == "trained" else None
+        return TranscriptionEngine(placed(model, device, dtype), self.vocabulary, store, error_rate)
+
+    def example(self) -> TranscriptionRequest:
+        request = self.check(TranscriptionParameters(seed=0), np.zeros(SAMPLE_RATE, np.float32))
+        return replace(request, max_steps=3, fixed_length=True)
+
+    def gpu_seconds(self, request: TranscriptionRequest, options: Options) -> float:
+        """Room for brisk speech, and for a window that fills up. Random weights fill every one."""
+        seconds, capacity = request.frames / FRAMES_PER_SECOND, self.config.max_target_positions
+        likely = capacity + seconds * (USUAL_TOKENS if self.source else MOST_TOKENS)
+        layer = 0.15e-3 if options.steady_graph else 1e-3
+        return 6 + seconds / 300 + min(request.max_steps, likely) * (1 + self.config.decoder_layers) * layer
+
+    def join(self, chunks: Sequence[TranscriptChunk]) -> str:
+        return "".join(chunk.text for chunk in chunks)
