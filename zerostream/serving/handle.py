@@ -37,7 +37,7 @@ class Handle:
         self._events: deque[Any] = deque()
         self._changed = threading.Condition()
         self._waiters: list[asyncio.Future[None]] = []
-        self._read_ahead, self._unread, self._unsent = read_ahead, 0, 0
+        self.read_ahead, self._unread, self._unsent = read_ahead, 0, 0
         self._source: AsyncIterable[Any] | None = None
         self._feeding: asyncio.Task[None] | None = None
 
@@ -116,7 +116,7 @@ class Handle:
     @property
     def stalled(self) -> bool:
         """The job is far ahead of its reader."""
-        return self._unread >= self._read_ahead
+        return self._unread >= self.read_ahead
 
     def put(self, event: Any) -> None:
         with self._changed:
