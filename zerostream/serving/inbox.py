@@ -6,13 +6,12 @@ reach the job, but the path of a file does.
 
 from __future__ import annotations
 
+import copy
 import pickle
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from zerostream.core.workload import Workload
 from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Job
 
@@ -21,18 +20,15 @@ POLL_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Inbox:
-    """A job, and the private file to which its caller appends messages. It has all of that job's attributes."""
+    """The private file to which a job's caller appends messages."""
 
-    job: Job
     file: Path
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "job":  # asked for while it is being unpickled
-            raise AttributeError(name)
-        return getattr(self.job, name)
-
-    def gpu_seconds(self, workload: Workload) -> float:
-        return self.job.gpu_seconds(workload)
+    def attached_to(self, job: Job) -> Job:
+        """A copy of `job` with this as its `inbox`. It is still the job that a GPU function expects."""
+        job = copy.copy(job)
+        object.__setattr__(job, "inbox", self)
+        return job
 
     def post(self, handle: Handle) -> None:
         """The caller's end: write out what `handle` has been told."""

@@ -39,7 +39,7 @@ class RemoteService(BaseService):
 
     def _launch(self, job: Job, handle: Handle) -> None:
         folder, posting = tempfile.TemporaryDirectory(prefix="zerostream-"), threading.Lock()
-        inbox: Any = Inbox(job, Path(folder.name) / "inbox")
+        inbox = Inbox(Path(folder.name) / "inbox")
         inbox.file.touch()
 
         def post() -> None:
@@ -47,7 +47,7 @@ class RemoteService(BaseService):
                 inbox.post(handle)
 
         def call() -> Generator[Any, None, None]:
-            with folder, closing(self.gpu(inbox)) as events:
+            with folder, closing(self.gpu(inbox.attached_to(job))) as events:
                 for event in events:
                     if isinstance(event, Failure):
                         raise event.kind(event.message)

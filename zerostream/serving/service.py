@@ -134,10 +134,10 @@ class Service(BaseService):
 
         With `pulse`, a `Step` is also yielded after that many quiet seconds, for a caller that can stop only then.
         """
-        handle = self.start(job.job if isinstance(job, Inbox) else job)
+        handle = self.start(job)
         try:
-            if isinstance(job, Inbox):
-                job.forward(handle)
+            if isinstance(inbox := getattr(job, "inbox", None), Inbox):
+                inbox.forward(handle)
             while (event := handle.get(pulse)) is not None:
                 yield event
         finally:
