@@ -1,11 +1,11 @@
 """Five optimisations for streaming inference, each of which reports whether it really ran.
 
-fast = optim.aoti(optim.fuse(optim.fp8(model)), blocks="layers")
-step = optim.Graphed(fast.step)
+fast = optim.accelerate(model, "all")
 with optim.Tally().active() as tally:
-    step(x, cache)
+    fast.generate(**inputs)
 """
 
+from optim.accelerator import Accelerator, accelerate
 from optim.aot.compiler import aoti
 from optim.aot.store import Store
 from optim.fusion import fuse
@@ -24,6 +24,7 @@ from optim.variants import Variants
 __all__ = [
     "CHOICES",
     "SWITCHES",
+    "Accelerator",
     "Decoder",
     "DecoderConfig",
     "Graphed",
@@ -36,6 +37,7 @@ __all__ = [
     "Tally",
     "Unavailable",
     "Variants",
+    "accelerate",
     "aoti",
     "compare",
     "fp8",

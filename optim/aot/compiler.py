@@ -7,9 +7,10 @@ and needs no rebinding that a CUDA graph could miss.
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,9 @@ class CompiledBlock(nn.Module):
                 return self.block(*args, **kwargs)
         if torch._C._is_any_autocast_enabled():
             tally.skip("aoti", "a package cannot follow autocast, so cast the model instead")
+            return self.block(*args, **kwargs)
+        if _recording():
+            tally.skip("aoti", "hidden states or attentions were asked for, and a package does not record them")
             return self.block(*args, **kwargs)
         key = (signature(leaves), nesting)
         runner = self._chosen.get(key)
@@ -199,11 +203,12 @@ class _Weightless(nn.Module):
         return self.call(tensors)
 
 
-def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
+def aoti(model: M, blocks: str | Collection[str] | None = None, store: Store | None = None) -> M:
     """A clone of `model` whose repeated blocks run compiled. Apply it last, once the model is on its device.
 
     The blocks are the members of every `nn.ModuleList` whose dotted name ends in `blocks`. Without that, they are
     the classes that the model lists in `_repeated_blocks`, as diffusers' do, or else the lists called `layers`.
+    A collection names the blocks themselves.
     """
     store = store or Store()
     runners: Cache[Any, _Runner | _Skip] = Cache()
@@ -212,6 +217,8 @@ def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
     suffix = "layers" if blocks is None else blocks
 
     def is_block(name: str, module: nn.Module) -> bool:
+        if not isinstance(suffix, str):
+            return name in suffix
         if classes:
             return type(module).__name__ in classes or isinstance(module, CompiledBlock)
         parent = name.rpartition(".")[0]
@@ -228,6 +235,12 @@ def aoti(model: M, blocks: str | None = None, store: Store | None = None) -> M:
     if any(isinstance(model.get_submodule(name), CompiledBlock) for name in outermost):
         raise ValueError(f"aoti has already been applied to the blocks of this {type(model).__name__}.")
     return clone(model, lambda name, module: CompiledBlock(module, store, runners) if name in outermost else None)
+
+
+def _recording() -> bool:
+    """Whether transformers is collecting outputs, which it does through hooks inside the blocks."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return bool(collector is not None and collector.get())
 
 
 def _close(found: Any, expected: Any) -> bool:

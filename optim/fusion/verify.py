@@ -30,7 +30,7 @@ def refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if out_of_memory(error) or isinstance(error, MemoryError):
+        if isinstance(error, Unavailable | MemoryError) or out_of_memory(error):
             raise
         raise Unavailable(f"{problem} ({tally.summary(error)})") from error
 

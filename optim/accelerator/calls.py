@@ -1,0 +1,136 @@
+"""Finding the calls of someone else's model that a CUDA graph can stand in for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from optim.aot.compiler import CompiledBlock
+from optim.aot.key import CONSTANTS, signature
+from optim.graphs.graphed import Graphed
+from optim.measure import tally
+
+NOT_YET = "these shapes have not come often enough yet"
+REMEMBERED = 1024
+TRIES = 3
+"""A first call may fill a table that later calls only read. One that changes after this many never stops."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Everything about a call but the values of its tensors."""
+
+    module: nn.Module
+    key: Any
+    nesting: pytree.TreeSpec = field(compare=False)
+    others: Sequence[Any] = field(compare=False)
+    """The arguments, flattened, with `Tensor` in the place of each tensor."""
+
+
+def forward(call: _Call, *tensors: Tensor) -> Any:
+    given = iter(tensors)
+    args, kwargs = pytree.tree_unflatten([next(given) if v is Tensor else v for v in call.others], call.nesting)
+    return call.module.forward(*args, **kwargs)
+
+
+class GraphedCalls:
+    """Runs `module.forward` with any arguments. A call is watched first, and captured if it comes again.
+
+    A replay runs no Python. So a call is fit only if it changes nothing on the host, writes to no argument, and
+    returns only tensors and plain values. Objects that `is_state` accepts, such as a static cache, may be arguments.
+    """
+
+    def __init__(self, is_state: Callable[[Any], bool] = lambda value: False) -> None:
+        self.is_state, self.graphed = is_state, Graphed(forward)
+        self._verdicts: dict[_Call, int | str | None] = {}
+        """The number of tries so far, or why the call is unfit, or None if it is fit."""
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, nesting = pytree.tree_flatten((args, kwargs))
+        given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        objects = [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *CONSTANTS))]
+        verdict: int | str | None = self._obstacle(given, objects)
+        if verdict is None:
+            tensors = [_dense(tensor) for tensor in given]
+            others = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            values = signature([*tensors, *(leaf if isinstance(leaf, CONSTANTS) else None for leaf in leaves)])
+            key = nesting, values, snapshot(objects, 8), torch.is_inference_mode_enabled()
+            call = _Call(module, key, nesting, others)
+            verdict = self._verdicts.get(call, 0)
+        if verdict is None:
+            return self.graphed(call, *tensors)
+        if isinstance(verdict, str):
+            tally.skip("steady_graph", verdict)
+            return module.forward(*args, **kwargs)
+        if len(self._verdicts) >= REMEMBERED:
+            self._verdicts.clear()
+        result, self._verdicts[call] = _watch(call, tensors, objects, verdict)
+        if isinstance(found := self._verdicts[call], str):
+            tally.skip("steady_graph", found)
+        elif tally.current() and not objects:  # a step with state comes again within the same run
+            tally.skip("steady_graph", NOT_YET)
+        for original, tensor in zip(given, tensors, strict=True):
+            if found is not None and tensor is not original and not torch.equal(original, tensor):
+                original.copy_(tensor)
+        return result
+
+    def _obstacle(self, tensors: list[Tensor], objects: list[Any]) -> str | None:
+        if not any(_on_gpu(tensor) for tensor in tensors):
+            return "CUDA graphs need a GPU"
+        if not all(_on_gpu(tensor) for tensor in tensors):
+            return "an argument is on the CPU, where a graph would freeze its value"
+        if strangers := [type(value).__name__ for value in objects if not self.is_state(value)]:
+            return f"the model was given a {strangers[0]}, and a graph takes only tensors and plain values"
+        return None
+
+
+def _watch(call: _Call, tensors: list[Tensor], objects: list[Any], tries: int) -> tuple[Any, int | str | None]:
+    def state() -> Any:
+        parts = (part for part in call.module.modules() if not isinstance(part, CompiledBlock))
+        return [snapshot(vars(part), 2) for part in parts]
+
+    before, held, copies = state(), snapshot(objects, 8), [tensor.clone() for tensor in tensors]
+    result = forward(call, *tensors)
+    for leaf in pytree.tree_leaves(result):
+        if not isinstance(leaf, (Tensor, *CONSTANTS)) and not any(leaf is value for value in objects):
+            return result, f"the model returns a {type(leaf).__name__}, which a graph cannot make again"
+        if isinstance(leaf, Tensor) and not _on_gpu(leaf):
+            return result, "the model returns a tensor on the CPU"
+    if not all(map(torch.equal, tensors, copies)):
+        return result, "the model writes to an argument"
+    if snapshot(objects, 8) != held:
+        return result, "the cache keeps part of its state on the host"
+    if state() != before:
+        return result, tries + 1 if tries + 1 < TRIES else "each call changes the model's own attributes"
+    return result, None
+
+
+def snapshot(value: Any, depth: int = 1) -> Any:
+    """What the host knows of `value`, down to `depth`: plain values, and where each tensor lies."""
+    if isinstance(value, CONSTANTS):
+        return value
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape
+    if depth and isinstance(value, dict):
+        return tuple((key, snapshot(held, depth - 1)) for key, held in value.items())
+    if depth and isinstance(value, list | tuple):
+        return tuple(snapshot(held, depth - 1) for held in value)
+    if depth and hasattr(value, "__dict__") and not callable(value):
+        return id(value), snapshot(vars(value), depth)
+    return id(value)
+
+
+def _on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """With the strides that a graph's own copy will have, since a package is compiled for strides too."""
+    if tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+        return tensor
+    return tensor.contiguous()
