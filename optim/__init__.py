@@ -15,6 +15,7 @@ from optim.layers.decoder import Decoder, DecoderConfig
 from optim.layers.kv_cache import KVCache
 from optim.layers.sampling import Sampler, Sampling
 from optim.measure.ab import Speedup, compare
+from optim.measure.ablation import ablate
 from optim.measure.tally import Tally
 from optim.moved import MOVED
 from optim.options import CHOICES, SWITCHES, Options
@@ -37,6 +38,7 @@ __all__ = [
     "Tally",
     "Unavailable",
     "Variants",
+    "ablate",
     "accelerate",
     "aoti",
     "compare",

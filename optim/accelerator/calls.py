@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from optim.aot.compiler import CompiledBlock
 from optim.aot.key import CONSTANTS, signature
 from optim.graphs.graphed import Graphed
+from optim.hardware import out_of_memory
 from optim.measure import tally
 
 NOT_YET = "these shapes have not come often enough yet"
@@ -32,7 +33,7 @@ class _Call:
     """The arguments, flattened, with `Tensor` in the place of each tensor."""
 
 
-def forward(call: _Call, *tensors: Tensor) -> Any:
+def _run(call: _Call, tensors: Sequence[Tensor]) -> Any:
     given = iter(tensors)
     args, kwargs = pytree.tree_unflatten([next(given) if v is Tensor else v for v in call.others], call.nesting)
     return call.module.forward(*args, **kwargs)
@@ -46,7 +47,18 @@ class GraphedCalls:
     """
 
     def __init__(self, is_state: Callable[[Any], bool] = lambda value: False) -> None:
-        self.is_state, self.graphed = is_state, Graphed(forward)
+        failures: list[str] = []
+
+        def forward(call: _Call, *tensors: Tensor) -> Any:  # as a method, its cycle would keep dead graphs' memory
+            capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            try:
+                return _run(call, tensors)
+            except RuntimeError as error:
+                if capturing and not out_of_memory(error):
+                    failures.append(f"forward could not be captured ({tally.summary(error)})")
+                raise
+
+        self.is_state, self.graphed, self.failures = is_state, Graphed(forward), failures
         self._verdicts: dict[_Call, int | str | None] = {}
         """The number of tries so far, or why the call is unfit, or None if it is fit."""
 
@@ -95,7 +107,7 @@ def _watch(call: _Call, tensors: list[Tensor], objects: list[Any], tries: int) -
         return [snapshot(vars(part), 2) for part in parts]
 
     before, held, copies = state(), snapshot(objects, 8), [tensor.clone() for tensor in tensors]
-    result = forward(call, *tensors)
+    result = _run(call, tensors)
     for leaf in pytree.tree_leaves(result):
         if not isinstance(leaf, (Tensor, *CONSTANTS)) and not any(leaf is value for value in objects):
             return result, f"the model returns a {type(leaf).__name__}, which a graph cannot make again"

@@ -90,6 +90,7 @@ class StockModel:
         self.encoder = Forward(encoder, store) if encoder is not None and self.encoder_name else None
         self.whole = Forward(model, store, self.encoder_name)
         self.hosts: dict[tuple[Options, nn.Module], Any] = {}
+        self.step_failure: str | None = None
 
     def forward(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.encoder is None:
@@ -107,7 +108,7 @@ class StockModel:
         host.generation_config = config
         if not options.steady_graph:
             return host.generate(*args, **kwargs)
-        if reason := self.whole.hooked or _static_cache_obstacle(host, args, kwargs):
+        if reason := self.step_failure or self.whole.hooked or _static_cache_obstacle(host, args, kwargs):
             tally.skip("steady_graph", reason)
             return host.generate(*args, **kwargs)
         # With a static cache, transformers asks for a compiled form of its step. Each call has a cache of its own.
@@ -117,6 +118,7 @@ class StockModel:
             return host.generate(*args, **{**kwargs, "cache_implementation": "static"})
         finally:
             del host.get_compiled_call
+            self.step_failure = next(iter(graphs.failures), None)
             vars(host).pop("_previous_max_cache_length", None)  # or one long reply would slow every later one
             if next(_captures) % 32 == 0:  # the allocator keeps a dead graph's memory, and never uses it again
                 torch.cuda.empty_cache()

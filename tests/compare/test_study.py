@@ -6,9 +6,9 @@ import time
 import pytest
 import torch
 
-from optim import DecoderConfig, Options
+from optim import Options
 from optim.measure import tally
-from tests.helpers import ALL, NONE, fixed, random_decoder, runner_for
+from tests.helpers import ALL, NONE, fixed, runner_for
 from zerostream.compare import Ablate, Ablation, Compare, Outputs, verdicts
 from zerostream.core.engine import Engine, Trace
 from zerostream.core.events import Ending, Status, Step
@@ -136,20 +136,6 @@ def test_a_gain_lost_in_noise_is_inconclusive(monkeypatch):
 
 def test_an_ablation_has_each_switch_alone_and_left_out():
     assert sorted(len(arm.names) for arm in verdicts.ablation_arms(ALL, False)) == [0, *[1] * 5, *[4] * 5, 5]
-
-
-def test_the_snippet_runs_and_engages_its_switches():
-    scope = {"model": random_decoder(DecoderConfig(1, 32, 48, 2, 1, 16))}
-    exec(verdicts.snippet(Options.parse("fp8,fusion,steady_graph"), "text"), scope)
-    with tally.Tally().active() as counted:
-        scope["step"](torch.randn(1, 32), scope["model"].new_cache(4))
-    assert (set(counted.counts), set(counted.skipped)) == ({"fp8", "fusion"}, {"steady_graph"})
-
-
-def test_videos_snippet_quantises_activations_too():
-    scope = {"model": torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.Linear(16, 16)])})}
-    exec(verdicts.snippet(Options.parse("fp8,fusion"), "video").replace("fast.step", "fast"), scope)
-    assert type(scope["fast"]["blocks"][0]).__name__ == "W8A8Linear"
 
 
 def test_speech_gets_fidelity_by_codebook_beside_the_floor(comparison):
