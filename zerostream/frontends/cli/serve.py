@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 from zerostream.core.errors import RequestError
 from zerostream.frontends.cli.flags import Add, model_flags, use_flag
 from zerostream.serving.catalogue import load_catalogue, served_models
 from zerostream.serving.packages import open_store, publish
 from zerostream.serving.precompile import precompile
-from zerostream.serving.service import Service
+from zerostream.serving.service import QUEUE, Service
 from zerostream.weights.hub import Source
 from zerostream.weights.seeded import SEEDED_MODELS
 from zerostream.workloads.registry import WORKLOADS
 
 
 def add_commands(add: Add) -> None:
-    command = add("serve", "run the web app")
+    command = add("serve", "run the web app and the HTTP routes")
     _serve_flags(command)
     command.set_defaults(run=serve)
 
@@ -38,18 +39,55 @@ def _served_flags(parser: ArgumentParser) -> None:
 def _serve_flags(parser: ArgumentParser) -> None:
     _served_flags(parser)
     use_flag(parser)
-    parser.add_argument("--temperature", type=float, metavar="T", help="like --use and --seed, the page's first value")
+    parser.add_argument("--temperature", type=float, metavar="T", help="like --seed, the page's first value")
     parser.add_argument("--host", help="default: 127.0.0.1")
-    parser.add_argument("--port", type=int, help="default: 7860, or the next that is free")
+    parser.add_argument("--port", type=int, help="default: 7860 or, with the page, the next that is free")
+    parser.add_argument("--api-key", metavar="KEY", help="guard every route with it (default: $ZEROSTREAM_API_KEY)")
+    voices = "offer the saved voices in it over HTTP, by name (default: $ZEROSTREAM_VOICES)"
+    parser.add_argument("--voices", metavar="FOLDER", help=voices)
+    kernels = "the kernels for a request over HTTP that names none (default: auto)"
+    parser.add_argument("--path", choices=("auto", "single", "batched"), help=kernels)
+    parser.add_argument("--slots", type=int, metavar="N", help="the most requests that a workload runs at once")
+    parser.add_argument("--queue", type=int, default=QUEUE, metavar="N", help=f"the most that wait (default: {QUEUE})")
+    drain = "how long running streams may go on after SIGTERM (default: 30)"
+    parser.add_argument("--drain-seconds", type=float, metavar="S", help=drain)
+    parser.add_argument("--no-page", action="store_true", help="serve only the HTTP routes, without Gradio")
+    parser.add_argument("--replicas", type=int, metavar="N", help="serve the routes from N GPUs, with Ray Serve")
+    parser.add_argument("--ray-address", metavar="HOST:PORT", help="put the replicas on this Ray cluster")
 
 
 def serve(args: Namespace) -> None:
-    from zerostream.frontends import page
+    from zerostream.frontends import http, ray_serve
 
-    catalogue = load_catalogue(_models(args))
-    service = Service(catalogue.workloads, args.dtype, open_store(args.packages))
+    chosen = {name: getattr(args, name) for name in ("api_key", "voices", "use", "path", "drain_seconds")}
+    settings = http.Settings(**{name: value for name, value in chosen.items() if value is not None})
+    if args.ray_address and args.replicas is None:
+        raise RequestError("--ray-address needs --replicas.")
+    if (args.no_page or args.replicas) and (args.seed, args.temperature) != (None, None):
+        raise RequestError("--seed and --temperature set the page's first values, and there is no page.")
+    models = _models(args)
+    if args.replicas is not None:
+        make = partial(_service, models, args.dtype, args.packages, args.slots, args.queue)
+        return ray_serve.run(make, settings, args.replicas, args.ray_address, args.host, args.port)
+    if args.no_page:
+        with http.listen(args.host, args.port) as listener:  # a port that is taken should not wait for the models
+            service = _service(models, args.dtype, args.packages, args.slots, args.queue)
+            return http.run(http.Api(service, settings), listener)
+
+    from zerostream.frontends import page
+    from zerostream.frontends.page.front import in_front
+
+    catalogue = load_catalogue(models)
+    service = Service(catalogue.workloads, args.dtype, open_store(args.packages), slots=args.slots, queue=args.queue)
     presets = page.Presets(args.use, args.seed, args.temperature)
-    page.launch(catalogue, service, presets, server_name=args.host, server_port=args.port)
+    with in_front(service, settings, {"server_name": args.host, "server_port": args.port}) as options:
+        page.launch(catalogue, service, presets, **options)
+
+
+def _service(
+    models: dict[str, str | None], dtype: str | None, packages: str | None, slots: int | None, queue: int
+) -> Service:
+    return Service(load_catalogue(models).workloads, dtype, open_store(packages), slots=slots, queue=queue)
 
 
 def compile_packages(args: Namespace) -> int:

@@ -1,0 +1,79 @@
+import asyncio
+
+import openai
+import pytest
+
+from tests.frontends.http.running import KEY, running
+
+TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "Go\non"},
+]
+ASK = {"model": "gpt-4o", "messages": TURNS, "seed": 3, "max_tokens": 12}
+
+
+def said(server, **changes):
+    return server.sdk.chat.completions.create(**{**ASK, **changes}).choices[0].message.content
+
+
+def test_a_whole_reply_and_a_streamed_one_are_the_python_apis(server, solo_reply):
+    async def streamed():
+        async with openai.AsyncOpenAI(base_url=server.sdk.base_url, api_key=KEY) as client:
+            stream = await client.chat.completions.create(**ASK, stream=True, stream_options={"include_usage": True})
+            return [chunk async for chunk in stream]
+
+    text, receipt = solo_reply(messages=TURNS, seed=3, max_tokens=12)
+    whole, (*chunks, last) = server.sdk.chat.completions.create(**ASK), asyncio.run(streamed())
+    assert whole.choices[0].message.content == "".join(c.choices[0].delta.content or "" for c in chunks) == text
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (chunks[0].choices[0].delta.role, whole.choices[0].finish_reason) == ("assistant", "length")
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (receipt.details["prompt_tokens"], 12)
+
+
+def test_parts_developer_messages_and_either_name_of_the_limit_change_nothing(server):
+    parts = [{"type": "text", "text": word} for word in ("Go", "on")]
+    turns = [{"role": "developer", "content": "Be brief."}, *TURNS[1:3], {"role": "user", "content": parts}]
+    idle = {"n": 1, "tools": [], "presence_penalty": 0.0, "user": "me", "logprobs": None, "model": "seeded-tiny"}
+    assert said(server, messages=turns, max_tokens=openai.omit, max_completion_tokens=12, **idle) == said(server)
+    assert said(server, messages=TURNS[1:]) != said(server) != said(server, seed=4)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_stop_string_ends_the_reply_before_it(server, as_list):
+    stop = (whole := said(server))[len(whole) // 2 :][:3]
+    choice = server.sdk.chat.completions.create(**ASK, stop=["never", stop] if as_list else stop).choices[0]
+    assert (choice.message.content, choice.finish_reason) == (whole[: whole.index(stop)], "stop")
+
+
+@pytest.mark.parametrize(
+    ("changes", "param"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"n": 2}, "n"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"logprobs": True}, "logprobs"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hi"]}, "messages[0]"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"stop": 5}, "stop"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(server, changes, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        said(server, **changes)
+    assert caught.value.param == param
+    assert param in caught.value.body["message"]
+
+
+def test_a_model_that_is_not_served_is_a_404(server, workloads):
+    with pytest.raises(openai.NotFoundError, match="this server has seeded-tiny"):
+        said(server, model="llama3")
+    with running({"speech": workloads["speech"]}) as speech_only, pytest.raises(openai.NotFoundError, match="no text"):
+        said(speech_only)

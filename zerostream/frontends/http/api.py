@@ -1,0 +1,162 @@
+"""The ASGI app: the table of routes, the key in front of it, and the server's state."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.routing import Match, Route, WebSocketRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from zerostream.core.workload import Workload
+from zerostream.frontends.http import chat, elevenlabs, models, realtime, speech
+from zerostream.frontends.http.call import Call
+from zerostream.frontends.http.errors import HttpError, as_http_error, draining, log
+from zerostream.frontends.http.key import OPEN_ROUTES, Key
+from zerostream.frontends.http.metrics import Metrics
+from zerostream.frontends.http.settings import Settings
+from zerostream.frontends.http.sockets import Socket
+from zerostream.frontends.http.voices import Voices
+from zerostream.frontends.http.wire import json_response
+from zerostream.serving.service import BaseService
+
+STARTING, READY, DRAINING = "starting", "ready", "draining"
+
+
+async def metrics(call: Call) -> Response:
+    return Response(call.api.metrics.text(), media_type="text/plain; version=0.0.4")
+
+
+async def sign_in(call: Call) -> Response:
+    request = await call.read()
+    return call.api.key.sign_in(await request.body(), secure=request.url.scheme == "https")
+
+
+# An endpoint takes a `Call`, and returns a response unless it has replied by itself.
+ROUTES: list[Route | WebSocketRoute] = [
+    Route("/v1/audio/speech", speech.create, methods=["POST"]),
+    Route("/v1/chat/completions", chat.create, methods=["POST"]),
+    WebSocketRoute("/v1/realtime", realtime.serve),
+    WebSocketRoute("/v1/text-to-speech/{voice}/multi-stream-input", elevenlabs.serve),
+    Route("/v1/text-to-speech/{voice}/stream", elevenlabs.create, methods=["POST"]),
+    Route("/v1/models", models.listing),
+    Route("/v1/models/{model:path}", models.one),
+    Route("/v1/audio/models", models.speech_models),
+    Route("/v1/audio/voices", models.voices),
+    Route("/metrics", metrics),
+    Route("/sign-in", sign_in, methods=["POST"]),
+]
+
+
+class Api:
+    """An ASGI app by itself, or with `around`, the front of another."""
+
+    def __init__(
+        self,
+        service: BaseService,
+        settings: Settings | None = None,
+        explain: Callable[[Exception], HttpError] = as_http_error,
+        **labels: str,
+    ) -> None:
+        self.service, self.settings, self.explain = service, settings or Settings(), explain
+        self.key, self.metrics = Key(self.settings.api_key), Metrics(**labels)
+        self.voices = Voices(service.workloads.get("speech"), self.settings.voices)
+        self.state = READY
+        self.calls: set[Call] = set()
+        self.sockets: set[Socket] = set()
+        self._behind: ASGIApp | None = None
+
+    def around(self, app: ASGIApp) -> Api:
+        """As middleware: `app` gets what is not ours, behind the same key."""
+        self._behind = app
+        return self
+
+    def workload(self, name: str) -> Workload:
+        if name not in self.service.workloads:
+            raise HttpError(404, "model_not_found", f"This server has no {name} model.", "model")
+        return self.service.workloads[name]
+
+    @property
+    def draining(self) -> bool:
+        return self.state == DRAINING
+
+    def warm(self) -> None:
+        """Put the models that have routes on the GPU, with their graphs. Until then `/health` says to wait."""
+        for name, workload in self.service.workloads.items():
+            if name in models.SERVED:
+                with self.service.submit(name, workload.example(), self.settings.use) as handle:
+                    deque(handle, maxlen=0)
+        if self.state == STARTING:
+            self.state = READY
+
+    def drain(self) -> None:
+        """Refuse new work, and wait for what is running. Not for the event loop's thread."""
+        self.state, deadline = DRAINING, time.monotonic() + self.settings.drain_seconds
+        log.info("Stopping: running streams have %g s to finish.", self.settings.drain_seconds)
+        while time.monotonic() < deadline and (self.service.running or any(call.busy for call in list(self.calls))):
+            time.sleep(0.05)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await (self._behind or _no_lifespan)(scope, receive, send)
+        method, path = scope.get("method"), scope["path"]
+        if (method, path) == ("GET", "/health"):
+            return await json_response({"status": self.state}, 200 if self.state == READY else 503)(
+                scope, receive, send
+            )
+        route, match = _find(scope)
+        admitted = (method, path) in OPEN_ROUTES or self.key.admits(HTTPConnection(scope))
+        if admitted and self._behind and not route and not path.startswith("/v1/"):
+            return await self._behind(scope, receive, send)
+
+        call = Call(self, route.path if route else "other", scope, receive, send)
+        self.calls.add(call)
+        try:
+            with suppress(ConnectionResetError):
+                await self._answer(call, route, match, admitted)
+        finally:
+            call.close()
+            self.calls.discard(call)
+
+    async def _answer(self, call: Call, route: Route | WebSocketRoute | None, match: Match, admitted: bool) -> None:
+        try:
+            if not admitted and self._behind and (call.scope.get("method"), call.scope["path"]) == ("GET", "/"):
+                response = self.key.form()
+            elif not admitted:
+                message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY'."
+                raise HttpError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
+            elif route is None:
+                raise HttpError(404, "not_found", "There is no such route.")
+            elif match != Match.FULL:
+                allowed = ", ".join(sorted(getattr(route, "methods", ())))
+                raise HttpError(405, "method_not_allowed", f"This route takes {allowed}.", headers={"allow": allowed})
+            elif self.draining and route.endpoint is not metrics:
+                raise draining()
+            else:
+                response = await route.endpoint(call)
+        except Exception as error:
+            if call.left or isinstance(error, ConnectionResetError):
+                return
+            response = call.failed(error).response()
+            if call.status is not None:
+                return  # audio cannot carry an error, and a body left unfinished is one to every client
+        if response is not None:
+            await call.respond(response)
+
+
+def _find(scope: Scope) -> tuple[Route | WebSocketRoute | None, Match]:
+    for route in ROUTES:
+        match, found = route.matches(scope)
+        if match != Match.NONE:
+            scope["path_params"] = found["path_params"]
+            return route, match
+    return None, Match.NONE
+
+
+async def _no_lifespan(scope: Scope, receive: Receive, send: Send) -> None:
+    for _ in ("startup", "shutdown"):
+        await send({"type": f"{(await receive())['type']}.complete"})

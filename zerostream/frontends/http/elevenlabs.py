@@ -1,0 +1,239 @@
+"""ElevenLabs' multi-stream socket, for text that comes in pieces, and its route for a whole text.
+
+A context is a run of utterances. Each is one stream of the service's, which a flush ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.datastructures import QueryParams
+
+from zerostream.core.parameters import END, OPEN
+from zerostream.frontends.http.call import Call, Run
+from zerostream.frontends.http.errors import HttpError, invalid
+from zerostream.frontends.http.fields import Fields
+from zerostream.frontends.http.sockets import Socket
+from zerostream.frontends.http.speech import Sound, take_speed
+from zerostream.frontends.http.wire import as_base64
+from zerostream.workloads.speech.config import FRAME_SAMPLES, SAMPLE_RATE
+
+OUTPUT_FORMAT = re.compile(r"(mp3|opus|pcm|wav|ulaw|alaw)_(8000|16000|22050|24000|32000|44100|48000)(?:_(\d\d|1\d\d))?")
+DEFAULT_FORMAT = "mp3_44100_128"
+# fmt: off
+LANGUAGES = {
+    "de": "german", "en": "english", "es": "spanish", "fr": "french", "it": "italian",
+    "ja": "japanese", "ko": "korean", "pt": "portuguese", "ru": "russian", "zh": "chinese",
+}
+# fmt: on
+MAX_CHARACTERS = 40_000
+"""In one context, which is ElevenLabs' own limit for a request."""
+
+
+@dataclass
+class Utterance:
+    text: str
+    whole: bool
+    """It came in one message, so it is spoken as the other routes would speak it."""
+    ended: bool = False
+    run: Run | None = None
+
+    def add(self, text: str) -> None:
+        self.text += text
+        if self.run:
+            self.run.handle.send(text)
+
+    def end(self) -> None:
+        self.ended = True
+        if self.run and not self.whole:
+            self.run.handle.send(END)
+
+
+@dataclass
+class Context:
+    name: str | None
+    parameters: dict[str, Any]
+    speed: float
+    queue: asyncio.Queue[Utterance | None] = field(default_factory=asyncio.Queue)
+    last: Utterance | None = None
+    run: Run | None = None
+    characters: int = 0
+    held: str = ""
+    """Spaces and signs, which are not worth a stream until a word follows them."""
+    flushed: bool = True
+    closed: bool = False
+    cancelled: bool = False
+
+    def add(self, text: str, whole: bool) -> None:
+        self.characters += len(text)
+        if self.characters > MAX_CHARACTERS:
+            raise invalid("text", f"The context is too long: the limit is {MAX_CHARACTERS:,} characters.")
+        self.flushed = self.flushed and not text.strip()
+        if self.last and not self.last.ended:
+            self.last.add(text)
+        elif any(map(str.isalnum, text)):
+            self.last, self.held = Utterance((self.held + text).lstrip(), whole), ""
+            self.queue.put_nowait(self.last)
+        else:
+            self.held += text
+
+    def end_utterance(self) -> None:
+        self.held = ""
+        if self.last and not self.last.ended:
+            self.last.end()
+
+    def close(self) -> None:
+        """Clients end a turn with a flush and a close. They interrupt with a close alone, or with a second one."""
+        if self.closed or not self.flushed:
+            self.cancel()
+        self.closed = True
+        self.queue.put_nowait(None)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.queue.put_nowait(None)
+        if self.run:
+            self.run.cancel()
+
+
+class MultiStream(Socket):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.format = _format(self.query)
+        self.parameters = _parameters(call, self.query.get("model_id"), self.query.get("language_code"))
+        if "seed" in self.query:
+            self.parameters["seed"] = self._number("seed")
+        if "inactivity_timeout" in self.query:
+            self.idle_seconds = min(self._number("inactivity_timeout") or 1, self.idle_seconds)
+        self.sentences = self.query.get("auto_mode", "").lower() == "true"
+        """Each message is promised to end a sentence."""
+        self.contexts: dict[str | None, Context] = {}
+        self._failed: dict[str | None, None] = {}
+        self._about: str | None = None
+
+    def _number(self, name: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,16}", self.query[name]):
+            raise invalid(name, f"{name} must be a whole number.")
+        return int(self.query[name])
+
+    async def report(self, error: HttpError) -> None:
+        await self._report(self._about, error)
+        self._about = None
+
+    async def _report(self, name: str | None, error: HttpError) -> None:
+        """It ends its context. Text that is still on its way must not reopen that, and be spoken from the middle."""
+        if name is not None:
+            self._failed = dict.fromkeys([*self._failed, name][-self.call.settings.max_socket_streams :])
+            if name in self.contexts:
+                self.contexts[name].cancel()
+        await self.send({"error": str(error), "code": error.code, "contextId": name})
+
+    async def handle(self, message: Fields) -> None:
+        self._about = name = message.take("context_id", str)
+        text, flush = message.take("text", str, ""), message.take("flush", bool)
+        context, closes = self.contexts.get(name), message.take("close_context", bool)
+        if name in self._failed:
+            if closes:
+                del self._failed[name]
+        elif context or text:
+            if text and context and context.closed:
+                raise invalid("context_id", "The context is closed: wait for isFinal, or give a new context_id.")
+            context = context or self._open(name, message)
+            context.add(text, whole=flush or self.sentences)
+            if flush or self.sentences:
+                context.end_utterance()
+            context.flushed |= bool(flush)
+            if closes:
+                context.close()
+        if message.take("close_socket", bool):
+            self.closing = True
+            for context in self.contexts.values():
+                if not context.closed:
+                    context.close()
+        self._about = None
+
+    def _open(self, name: str | None, message: Fields) -> Context:
+        self.admit()
+        message.refuse({"pronunciation_dictionary_locators": ([],)})
+        parameters = {**self.parameters, **self.call.own("speech", message)}
+        parameters["instruct"] = message.take("instructions", str)
+        self.contexts[name] = context = Context(name, parameters, take_speed(message.inner("voice_settings")))
+        self.spawn(self._speak(context))
+        return context
+
+    async def _speak(self, context: Context) -> None:
+        try:
+            sound = await Sound(*self.format, speed=context.speed).open()
+            while (utterance := await context.queue.get()) and not context.cancelled:
+                await self._utter(context, utterance, sound)
+            await self._audio(context, await sound.finish())
+        except ConnectionResetError:
+            raise
+        except Exception as error:
+            await self._report(context.name, self.call.failed(error))
+        del self.contexts[context.name]
+        await self.send({"isFinal": True, "contextId": context.name})
+
+    async def _utter(self, context: Context, utterance: Utterance, sound: Sound) -> None:
+        text = utterance.text if utterance.whole else OPEN
+        context.run = utterance.run = run = await self.call.start("speech", {**context.parameters, "text": text})
+        if context.cancelled:
+            run.cancel()
+        elif not utterance.whole:
+            run.handle.send(utterance.text)
+            if utterance.ended:
+                run.handle.send(END)
+        async for chunks in run.batches():
+            await self._audio(context, await sound.add(chunks))
+        utterance.ended = True  # a frame limit may have come first
+        if not context.cancelled:
+            timed = _alignment(utterance.text, run.receipt.steps * FRAME_SAMPLES / SAMPLE_RATE / context.speed)
+            about = {"alignment": timed, "normalizedAlignment": timed, "receipt": run.receipt.to_json()}
+            await self.send({"audio": None, "contextId": context.name, **about})
+
+    async def _audio(self, context: Context, audio: bytes) -> None:
+        if audio and not context.cancelled:
+            await self.send({"audio": as_base64(audio), "contextId": context.name})
+
+
+def _alignment(text: str, seconds: float) -> dict[str, list[Any]]:
+    """An estimate, as the model gives none: every character takes as long. Clients learn from it what was spoken."""
+    chars = list(" ".join(text.split()) + " ")
+    each = seconds * 1e3 / len(chars)
+    starts = [round(index * each) for index in range(len(chars))]
+    return {"chars": chars, "charStartTimesMs": starts, "charDurationsMs": [round(each)] * len(chars)}
+
+
+def _format(query: Mapping[str, str]) -> tuple[str, int, int | None]:
+    if not (match := OUTPUT_FORMAT.fullmatch(query.get("output_format", DEFAULT_FORMAT))):
+        raise invalid("output_format", f"output_format must be like pcm_24000, ulaw_8000 or {DEFAULT_FORMAT}.")
+    return match[1], int(match[2]), int(match[3]) * 1000 if match[3] else None
+
+
+def _parameters(call: Call, model: str | None, language: str | None) -> dict[str, Any]:
+    if language and language not in LANGUAGES:
+        raise invalid("language_code", f"language_code must be one of {', '.join(LANGUAGES)}.")
+    voice = call.api.voices.parameters(call.scope["path_params"]["voice"], model)
+    return {**voice, "language": LANGUAGES.get(language or "")}
+
+
+async def serve(call: Call) -> None:
+    await MultiStream(call).serve()
+
+
+async def create(call: Call) -> None:
+    fields = await call.fields()
+    call.api.workload("speech")
+    parameters = _parameters(call, fields.take("model_id", str), fields.take("language_code", str))
+    parameters |= {"text": fields.require("text", str), "instruct": fields.take("instructions", str)}
+    sound = Sound(*_format(QueryParams(call.scope["query_string"])), speed=take_speed(fields.inner("voice_settings")))
+    fields.refuse({"apply_text_normalization": ("auto", "off"), "apply_language_text_normalization": (False,)})
+    parameters |= call.own("speech", fields)
+    fields.finish()
+    await sound.open()
+    run = await call.start("speech", parameters)
+    await call.stream(sound.of(run), sound.encoder.format.media_type, run.headers)

@@ -1,0 +1,59 @@
+"""The API key, which programs send in a header, and which a browser exchanges for a cookie."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import secrets
+from urllib.parse import parse_qs
+
+from starlette.requests import HTTPConnection
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+OPEN_ROUTES = {
+    ("GET", "/health"),
+    ("GET", "/v1/audio/models"),  # Open WebUI sends no key for these two
+    ("GET", "/v1/audio/voices"),
+    ("POST", "/sign-in"),
+    ("GET", "/gradio_api/startup-events"),  # Gradio calls it once as it starts, and then it does nothing
+}
+"""Every other method and path needs the key, whether or not there is such a route."""
+
+COOKIE = "zerostream-session"
+SIGN_IN = """<!doctype html><html lang="en"><meta charset="utf-8"><title>zerostream</title>
+<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
+<form method="post" action="sign-in" style="font: 1rem system-ui; max-width: 20rem; margin: 20vh auto; display: grid;
+gap: .75rem"><h1>zerostream</h1><label for="key">{prompt}</label>
+<input id="key" name="key" type="password" required autofocus style="font: inherit; padding: .5rem">
+<button style="font: inherit; padding: .5rem">Sign in</button></form></html>"""
+
+
+class Key:
+    """With no key, everyone is admitted."""
+
+    def __init__(self, key: str | None) -> None:
+        self.required = key is not None
+        self._key, self._session = (key or "").strip(), secrets.token_urlsafe(32)
+
+    def admits(self, connection: HTTPConnection) -> bool:
+        if not self.required:
+            return True
+        headers = connection.headers
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"), headers.get("xi-api-key"))
+        return any(_same(key, self._key) for key in offered) or _same(connection.cookies.get(COOKIE), self._session)
+
+    def form(self, prompt: str = "Enter this server's API key.") -> Response:
+        return HTMLResponse(SIGN_IN.format(prompt=prompt), 401)
+
+    def sign_in(self, form: bytes, secure: bool) -> Response:
+        if not _same(parse_qs(form.decode("latin-1")).get("key", [""])[0], self._key):
+            return self.form("That is not this server's API key. Try again.")
+        response = RedirectResponse("./", 303)
+        response.set_cookie(COOKIE, self._session, httponly=True, samesite="lax", secure=secure)
+        return response
+
+
+def _same(offered: str | None, secret: str) -> bool:
+    """Digests are compared, so that the time does not tell the secret's length either."""
+    return hmac.compare_digest(*(hashlib.sha256(text.strip().encode()).digest() for text in (offered or "", secret)))

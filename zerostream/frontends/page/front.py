@@ -1,0 +1,81 @@
+"""The HTTP routes and the API key, in front of the Gradio app and on its port."""
+
+from __future__ import annotations
+
+import html
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gradio as gr
+import torch
+from gradio.context import LocalContext
+from starlette.middleware import Middleware
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from zerostream.frontends.http import Api, Settings
+from zerostream.frontends.http.api import STARTING
+from zerostream.frontends.http.errors import HttpError, as_http_error, draining, invalid
+from zerostream.frontends.http.server import log_requests, on_sigterm
+from zerostream.serving.service import BaseService, Service
+
+STARTS_WORK = ("/gradio_api/queue/join", "/gradio_api/call/", "/gradio_api/run/", "/gradio_api/api/", "/gradio_api/mcp")
+
+
+@contextmanager
+def in_front(service: BaseService, settings: Settings | None, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields `options` for Gradio's `launch`, with the routes added. While it lasts, SIGTERM lets streams finish."""
+    api = Api(service, settings, explain)
+    given = options.get("app_kwargs") or {}
+    middleware = [Middleware(_with_visitor), Middleware(api.around), Middleware(_closing, api)]
+    options = {**options, "app_kwargs": {**given, "middleware": [*middleware, *given.get("middleware", [])]}}
+    if api.key.required:
+        # So told, Gradio passes the key on when MCP calls back, and starts no file servers on ports of their own.
+        options["auth_dependency"] = lambda request: "caller" if api.key.admits(request) else None
+    if isinstance(service, Service) and torch.cuda.is_available():  # on ZeroGPU no worker lasts to be kept warm
+        api.state = STARTING
+        threading.Thread(target=api.warm, daemon=True).start()
+    log_requests()
+    with on_sigterm(api.drain):
+        yield options
+
+
+def explain(error: Exception) -> HttpError:
+    """`spaces` tells its refusals apart only by their words."""
+    if not isinstance(error, gr.Error):
+        return as_http_error(error)
+    title, message = error.title or "", html.unescape(str(error.message))
+    if "illegal duration" in title:
+        return invalid(None, message)
+    if "exceeded" in title:
+        return HttpError(429, "insufficient_quota", message, headers={"retry-after": "60", "x-should-retry": "false"})
+    if message.startswith("No GPU"):
+        return HttpError(429, "overloaded", message, headers={"retry-after": "5"})
+    return HttpError(500, "run_failed", message)
+
+
+def _with_visitor(app: ASGIApp) -> ASGIApp:
+    """`spaces` reads the caller's quota token from the request that Gradio is serving."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope.get("path", "").startswith("/v1/"):
+            return await app(scope, receive, send)
+        token = LocalContext.request.set(gr.Request(HTTPConnection(scope)))  # type: ignore[arg-type]
+        try:
+            await app(scope, receive, send)
+        finally:
+            LocalContext.request.reset(token)
+
+    return serve
+
+
+def _closing(app: ASGIApp, api: Api) -> ASGIApp:
+    """After SIGTERM the page may go on reading its runs, and start none."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        refused = api.draining and scope.get("method") == "POST" and scope["path"].startswith(STARTS_WORK)
+        await (draining().response() if refused else app)(scope, receive, send)
+
+    return serve
