@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from optim import Options, Tally
-from optim.measure.tally import Cost
+from optim.measure.rounds import account as account
+from optim.measure.rounds import by_kind as by_kind
 
 
 @dataclass(frozen=True)
@@ -44,25 +43,3 @@ class Receipt:
         fields = asdict(self)
         details = fields.pop("details")
         return {**fields, **details}
-
-
-def account(options: Options, tally: Tally, inapplicable: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """Sort each requested switch into engaged or skipped, from the counters. Partly engaged is skipped."""
-    engaged, skipped = [], {}
-    for name in options.names:
-        reason = inapplicable.get(name) or tally.skipped.get(name)
-        if not tally.counts[name]:
-            skipped[name] = reason or "the run ended before it came into use"
-        elif reason:
-            skipped[name] = f"ran only in part: {reason}"
-        else:
-            engaged.append(name)
-    return engaged, skipped
-
-
-def by_kind(costs: Iterable[Cost]) -> dict[str, float]:
-    """Milliseconds of set-up for each kind: upload, transform, kernel, compile, load, capture."""
-    totals: dict[str, float] = {}
-    for cost in costs:
-        totals[cost.kind] = round(totals.get(cost.kind, 0) + cost.ms, 2)
-    return totals
