@@ -1,4 +1,7 @@
+import json
 import os
+import re
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -141,6 +144,34 @@ def test_eight_clients_at_once_each_get_their_solo_result(speak, connect):
         together = list(pool.map(lambda seed: speak(clients[seed], seed=seed)[0], range(8)))
     assert len(set(solo)) == 8
     assert together == solo
+
+
+@pytest.mark.browser
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_page_streams_on_the_visitors_token_stops_with_a_receipt_and_shows_a_spent_quota(space, scheduler, speak):
+    from tests.frontends.page.driving import box, chromium, click, downloaded, expect, part, run, visiting
+
+    since, text = len(scheduler.calls), "Hello there."
+    with chromium() as browser, visiting(browser, space[0]) as page:
+        # The hub's page hands the token to Gradio's client, which sends it with queued events alone.
+        page.route(
+            "**/queue/join*", lambda route: route.continue_(headers={**route.request.headers, "x-ip-token": "a.e30.c"})
+        )
+        box(page, "Text").fill(text)
+        click(page, "Speak")
+        expect(part(page, "download")).to_be_visible()
+        run(page, "Stop", "Stopped.")
+        receipt = json.loads(page.locator("#speech-receipt pre").text_content())
+        (granted,), (released,) = scheduler.received("/schedule", since), scheduler.received("/release", since)
+        assert (granted.parameters["token"], released.parameters["fail"].lower()) == ("a.e30.c", "false")
+        assert receipt["stop_reason"] == "cancelled"
+        sound = downloaded(page, "Download WAV")
+        assert sound == speak(seed=receipt["seed"], max_frames=receipt["steps"], use=",".join(receipt["requested"]))[0]
+
+        scheduler.refusal = (429, {"left": 10, "wait": 3600})
+        run(page, "Speak", "Failed.")
+        expect(part(page, "alert")).to_contain_text(re.compile("GPU limit|quota"))
+        assert downloaded(page, "Download WAV") == sound
 
 
 @pytest.mark.gpu

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from optim import Options, Speedup
+from optim import Options
+from optim.measure.report import fidelity_cost, ratio
 from zerostream.compare.budget import plural
 from zerostream.compare.report import Ablation, Arm, Comparison, Context, Report
 from zerostream.compare.verdicts import snippet
@@ -90,7 +91,7 @@ def model_name(workload: str, model: str) -> str:
 
 
 def provenance(context: Context) -> str:
-    weights = "trained weights" if context.weights == "trained" else "seeded random weights"
+    weights = {"trained": "trained weights", "given": "its own weights"}.get(context.weights, "seeded random weights")
     versions = ", ".join(f"{name} {version}" for name, version in context.versions.items())
     return (
         f"{model_name(context.workload, context.model)} with {weights}, in {context.dtype} on {context.device} "
@@ -109,7 +110,7 @@ def notes(report: Report) -> list[str]:
     ]
     if isinstance(report, Comparison):
         found += [f"{score.label}, {arm}: {score.note}" for arm, score in zip("AB", report.scores, strict=False)]
-    if report.context.weights != "trained":
+    if report.context.weights not in ("trained", "given"):
         found.append("The weights are random, so fidelity shows numerical agreement and not quality.")
     if report.context.device == "cpu":
         found.append(CPU_CAVEAT)
@@ -186,7 +187,8 @@ def _measures(context: Context) -> dict[str, Callable[[Arm], str]]:
 
 def _fidelity_tables(label: str, fidelity: Fidelity, floor: Fidelity | None) -> list[Table]:
     if fidelity.latent_error is not None:
-        return [_picture_table({label: fidelity, "Floor: BF16 against float32": floor})]
+        title = "Fidelity of the output" if floor is None else "Fidelity, over one pass with a full window"
+        return [_picture_table(title, {label: fidelity, "Floor: BF16 against float32": floor})]
     header = ["Mean KL", "p99 KL", "Top-1 agreement"]
 
     def cells(found: Fidelity) -> list[str]:
@@ -204,23 +206,13 @@ def _fidelity_tables(label: str, fidelity: Fidelity, floor: Fidelity | None) -> 
     return found
 
 
-def _picture_table(measured: dict[str, Fidelity | None]) -> Table:
+def _picture_table(title: str, measured: dict[str, Fidelity | None]) -> Table:
     rows = [
         [label, _optional(found.latent_error, "{:.2%}"), _optional(found.psnr, "{:.1f} dB")]
         for label, found in measured.items()
         if found
     ]
-    return Table("Fidelity, over one pass with a full window", ["", "Latent error", "Decoded PSNR"], rows)
-
-
-def fidelity_cost(fidelity: Fidelity) -> str:
-    if fidelity.latent_error is not None:
-        return f"error {fidelity.latent_error:.1%}" + ("" if fidelity.psnr is None else f", {fidelity.psnr:.0f} dB")
-    return _optional(fidelity.kl, "KL {:.2g}")
-
-
-def ratio(speedup: Speedup) -> str:
-    return f"{speedup.ratio:#.3g}× ({speedup.low:#.3g}–{speedup.high:#.3g})"
+    return Table(title, ["", "Relative error", "Decoded PSNR"], rows)
 
 
 def duration(ms: float) -> str:

@@ -1,233 +1,287 @@
-"""The page, driven in Chromium."""
+"""The Stream panel in Chromium, fed by a double at a GPU's pace."""
 
-import json
-import shutil
+import io
+import re
 import time
 import wave
-from itertools import pairwise
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
-from zerostream.core.errors import DownloadError
-from zerostream.core.events import Delivery
-from zerostream.serving import catalogue
-from zerostream.serving.jobs import Stream
-from zerostream.serving.service import Worker
-from zerostream.weights.hub import Source
-from zerostream.workloads.speech import DEFAULT_MODEL, Speech
-from zerostream.workloads.speech.config import SEEDED
+from tests.frontends.page.driving import (
+    HOSTILE,
+    IN_A_BROWSER,
+    benchmark,
+    box,
+    click,
+    downloaded,
+    eventually,
+    expect,
+    launched,
+    part,
+    run,
+    shown,
+    visiting,
+)
+from zerostream.frontends.page import runs
 from zerostream.workloads.text import Text, chat
 
-playwright = pytest.importorskip("playwright.sync_api")
-ui = pytest.importorskip("zerostream.frontends.page")
-expect = playwright.expect
-pytestmark = [pytest.mark.browser, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
+doubles = pytest.importorskip("benchmarks.doubles")
+pytestmark = IN_A_BROWSER
 
-HOSTILE = '<img src=x onerror="window.hacked = 1">${window.hacked = 1}{{x}}'
-WATCH_AUDIO = """
-window.scheduled = [];
-const start = AudioBufferSourceNode.prototype.start;
-AudioBufferSourceNode.prototype.start = function (when) {
-  const { currentTime: now, state } = this.context;
-  window.scheduled.push({ when, now, state, seconds: this.buffer.duration });
-  return start.call(this, when);
-};"""
-
-
-def launched(served, gpu):
-    app = ui.launch(served, gpu, prevent_thread_lock=True, quiet=True)
-    return app, app.local_url
+SHORT = "Hello there, and welcome to the page."
+LONG = " ".join(f"Sentence number {number} of this text is much like the others." for number in range(60))
+"""About 220 s of speech."""
 
 
 @pytest.fixture(scope="module")
-def site(tiny_checkpoints):
-    """The real page and worker. Chunks are released on a timetable, so that a busy machine cannot cause a gap."""
-    workloads = {"speech": Speech(str(tiny_checkpoints["0b6"])), "text": Text("seeded-tiny")}
-    for workload in workloads.values():
-        workload.load()
-    worker, site = Worker(workloads), SimpleNamespace(pauses={}, closed=0)
-
-    def gpu(job):
-        try:
-            events = ui.relay(worker, job)
-            for event in list(events) if isinstance(job, Stream) else events:
-                if isinstance(event, Delivery):
-                    time.sleep(site.pauses.get(event.steps, 0))
-                yield event
-        finally:
-            site.closed += 1
-
-    app, site.url = launched(catalogue.Catalogue(workloads), gpu)
-    yield site
-    app.close()
+def site():
+    with launched({"speech": doubles.SpeechDouble(50, noise=False), "text": Text("seeded-tiny")}) as running:
+        yield running
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        expect.set_options(timeout=60_000)
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+@pytest.fixture(autouse=True)
+def pace(site):
+    site.speech.pace.real_time, site.speech.pace.ended, site.speech.noise = 50, [], False
+    yield site.speech.pace
+    site.service.close()
+    eventually(lambda: not site.service.running)
 
 
-@pytest.fixture
-def page(browser, site):
-    site.pauses, errors = {}, []
-    page = browser.new_page(viewport={"width": 1280, "height": 1000})
-    page.route(lambda url: not url.startswith(("http://127.0.0.1", "blob:", "data:")), lambda route: route.abort())
-    page.on("pageerror", lambda error: errors.append(error))
-    page.add_init_script(WATCH_AUDIO)
-    page.goto(site.url)
-    yield page
-    assert (errors, page.evaluate("window.hacked")) == ([], None)
-    page.close()
-
-
-def shown(locator):
-    return locator.locator("visible=true")
-
-
-def click(page, name, role="button"):
-    shown(page.get_by_role(role, name=name, exact=True)).click()
-
-
-def choose_example(page, frames):
-    shown(page.get_by_role("button", name="Sampling and length")).click()
-    page.get_by_label("Frame limit").fill(str(frames))
-    shown(page.get_by_label("Seed")).fill("1")
-    click(page, "Greeting")
-    expect(shown(page.get_by_role("textbox", name="Text"))).not_to_have_value("")
-    expect(page.get_by_label("Frame limit")).to_have_value(str(frames))
-
-
-def gaps(page):
-    scheduled = page.evaluate("window.scheduled")
-    assert all(chunk["when"] >= chunk["now"] for chunk in scheduled)
-    return [b["when"] - a["when"] - a["seconds"] for a, b in pairwise(scheduled)]
-
-
-def test_an_example_plays_without_gaps_as_it_arrives_and_ends_with_its_receipt_and_wav(page, site):
-    site.pauses = {47: 0.3, 63: 0.3}
-    choose_example(page, 63)
-    shown(page.get_by_label("fusion")).check()
+def speak(page, text):
+    box(page, "Text").fill(text)
     click(page, "Speak")
-    expect(page.locator("#speech-receipt")).to_contain_text("✓ fusion")
-    scheduled = page.evaluate("window.scheduled")
-    assert [round(chunk["seconds"] / 0.08) for chunk in scheduled] == [1, 2, 4, 8, 16, 16, 16]
-    assert gaps(page) == pytest.approx([0] * 6, abs=1e-6)
-    assert scheduled[-1]["state"] == "running"
-    assert scheduled[-1]["now"] > scheduled[0]["when"]  # sound had begun before the last chunk came
-    expect(page.locator("#speech-live .zs-made")).to_have_text("63 frames")
-    with page.expect_download() as saving:
-        page.get_by_text("Download WAV").click()
-    with wave.open(str(saving.value.path())) as file:
-        assert file.getparams()[:4] == (1, 2, 24_000, 63 * 1920)
+    expect(part(page, "status")).to_contain_text("Streaming")
 
 
-def test_a_model_that_falls_behind_costs_one_pause_and_no_sound(page, site):
-    site.pauses = {3: 1.0, 7: 0.5, 15: 0.5}
-    choose_example(page, 15)
-    click(page, "Speak")
-    expect(page.locator("#speech-live .zs-status")).to_have_text("Done.")
-    assert [gap > 1e-6 for gap in gaps(page)] == [True, False, False]
+def receipt(page):
+    """The seed and the frames."""
+    said = page.locator("#speech-receipt").inner_text()
+    return int(re.search(r"seed (\d+)", said)[1]), int(re.sub(r"\D", "", part(page, "made").inner_text()))
 
 
-def test_stop_ends_the_job_and_keeps_what_was_made(page, site):
-    site.pauses, closed = {15: 2, 31: 30}, site.closed
-    choose_example(page, 31)
-    click(page, "Speak")
-    expect(page.locator("#speech-live .zs-made")).to_have_text("7 frames")
-    click(page, "Stop")
-    expect(page.locator("#speech-live .zs-status")).to_have_text("Stopped.")
-    expect(page.get_by_text("Download WAV")).to_be_visible()
-    page.wait_for_timeout(5000)
-    assert site.closed == closed + 1
+def from_api(client, text, seed, frames=None):
+    return Path(client.predict(text, seed=seed, max_frames=frames, api_name="/speech")[0]).read_bytes()
 
 
-def test_bad_input_is_named_and_never_reaches_the_gpu(page, site):
-    closed = site.closed
-    click(page, "Speak")
-    expect(page.get_by_text("The text is empty.")).to_be_visible()
-    assert site.closed == closed
+def position(page):
+    return float(part(page, "seek").input_value())
 
 
-def test_a_reply_is_shown_as_text(page, monkeypatch):
-    monkeypatch.setattr(chat.seeded, "spell", lambda token: HOSTILE)
-    click(page, "Text", "tab")
-    page.get_by_role("textbox", name="Prompt").fill("Hello")
-    click(page, "Generate")
-    expect(page.locator("#text-receipt")).to_contain_text("seeded weights")
-    expect(page.locator("#text-live .zs-reply")).to_contain_text(HOSTILE * 2)
+def test_a_long_text_is_sent_once_plays_without_gaps_shows_its_words_and_seeks(page, line, client, site):
+    expect(box(page, "Text")).to_be_visible()
+    page.wait_for_load_state("networkidle")
+    before = line.carried
+    speak(page, LONG)
+    expect(part(page, "status")).to_have_text("Done.")
+    carried, sound = line.carried - before, downloaded(page, "Download WAV")
+    assert len(sound) < carried < 1.05 * len(sound) * 4 / 3
+    assert len(page.evaluate("window.scheduled")) > 10
+    assert benchmark.gaps(page) == 0
+
+    segments = [segment.text for segment in site.speech.request(LONG).segments]
+    expect(part(page, "words")).to_have_text(segments[0])
+    bar = part(page, "seek")
+    bar.click(position={"x": bar.bounding_box()["width"] - 14, "y": 10})
+    expect(part(page, "words")).to_have_text(segments[-1])
+    click(page, "Pause")
+    paused = position(page)
+    bar.press("ArrowLeft")
+    assert position(page) == pytest.approx(paused - 5, abs=0.01)
+    assert sound == from_api(client, LONG, receipt(page)[0])
 
 
-def test_a_comparison_runs_blind_and_its_report_opens_again_as_text(page, tmp_path):
-    choose_example(page, 4)
-    click(page, "Compare", "tab")
-    shown(page.get_by_label("aoti")).nth(1).uncheck()
-    shown(page.get_by_label("Blind")).check()
-    click(page, "Run comparison")
-    result = page.locator("#speech-compare")
-    expect(result.locator("figcaption")).to_have_text(["Sample 1", "Sample 2"])
-    page.wait_for_function("[...document.querySelectorAll('#speech-compare audio')].every((a) => a.duration === 0.32)")
-    expect(result.locator("h2")).to_be_hidden()
-    result.get_by_text("Reveal which is which").click()
-    expect(result.locator("h2")).to_contain_text("95% interval")
-    expect(result.locator("svg path")).to_have_count(2)
-    expect(result).to_contain_text("Floor: BF16 against float32")
-
-    with page.expect_download() as saving:
-        click(page, "Download JSON")
-    report = json.loads(saving.value.path().read_text())
-    report["context"]["model"] = report["arms"][1]["switches"] = report["context"]["step_name"] = HOSTILE
-    for content, expected in (({**report, "version": 2}, "from a newer zerostream"), (report, "From a file, not live")):
-        (tmp_path / "saved.json").write_text(json.dumps(content))
-        click(page, "Results", "tab")
-        with page.expect_file_chooser() as choosing:
-            click(page, "Open a saved report")
-        choosing.value.set_files(tmp_path / "saved.json")
-        expect(page.get_by_text(expected)).to_be_visible()
-    expect(page.locator("#results")).to_contain_text(HOSTILE)
+def test_a_model_that_falls_behind_costs_few_pauses_and_no_sound(page, pace):
+    pace.real_time = 0.5
+    speak(page, SHORT)
+    expect(part(page, "status")).to_have_text("Done.")
+    assert 1 <= benchmark.gaps(page) <= 2
+    assert sum(sound["seconds"] for sound in page.evaluate("window.scheduled")) == pytest.approx(
+        receipt(page)[1] * 0.08
+    )
 
 
-def test_an_ablation_gives_a_chart_verdicts_and_code(page):
-    choose_example(page, 3)
-    click(page, "Ablate", "tab")
-    for name in ("aoti", "fusion", "predictor_graph"):
-        shown(page.get_by_label(name)).uncheck()
-    click(page, "Run ablation")
-    result = page.locator("#speech-ablate")
-    expect(result.locator("h2")).to_contain_text("Winning set:")
-    expect(result.locator("svg circle")).to_have_count(4)
-    expect(result).to_contain_text("It did not run: CUDA graphs need a GPU.")
-    expect(result.locator("pre")).to_contain_text("import optim")
+def test_stop_gives_a_receipt_with_the_seed_and_the_next_press_is_never_lost(page, pace, client):
+    pace.real_time = 4
+    speak(page, LONG)
+    run(page, "Stop", "Stopped.")
+    expect(page.locator("#speech-receipt")).to_contain_text("stop: cancelled")
+    (seed, frames), sound = receipt(page), downloaded(page, "Download WAV")
+    assert len(pace.ended) == 1
+    assert sound == from_api(client, LONG, seed, frames)
+
+    speak(page, LONG)
+    box(page, "Text").fill(SHORT)
+    page.evaluate("for (const name of ['stop', 'start']) document.querySelector(`#speech-live .zs-${name}`).click()")
+    expect(part(page, "status")).to_have_text("Done.")
+    assert downloaded(page, "Download WAV") == from_api(client, SHORT, receipt(page)[0])
 
 
-def test_a_model_that_cannot_be_downloaded_is_named_timed_and_not_played(page, monkeypatch):
-    def refuse(source, patterns):
-        if "Qwen" in source.name:
-            raise DownloadError(f"{source.name} could not be downloaded: 403 Forbidden.")
-        return fetch(source, patterns)
-
-    fetch = Source.fetch
-    monkeypatch.setattr(Source, "fetch", refuse)
-    monkeypatch.setitem(SEEDED, "seeded", SEEDED["seeded-tiny"])
-    served = catalogue.load_catalogue({"speech": DEFAULT_MODEL, "text": None})
-    worker = Worker(served.workloads)
-    app, url = launched(served, lambda job: ui.relay(worker, job))
-    try:
-        page.goto(url)
-        expect(page.get_by_role("tab", name="Text", exact=True)).to_have_attribute("aria-selected", "true")
-        click(page, "Speech", "tab")
-        expect(shown(page.locator(".zs-notice"))).to_contain_text(
-            f"Timing only. {DEFAULT_MODEL} could not be downloaded: 403"
+def test_stop_right_after_the_press_stops_the_run_however_far_it_has_come(page, pace, site):
+    pace.real_time = 1
+    box(page, "Text").fill(LONG)
+    for delay in (0, 10, 30, 60, 120, 300):
+        page.evaluate(
+            """async (delay) => {
+              document.querySelector("#speech-live .zs-start").click();
+              if (delay) await new Promise((resolve) => setTimeout(resolve, delay));
+              document.querySelector("#speech-live .zs-stop").click();
+            }""",
+            delay,
         )
-        choose_example(page, 3)
-        click(page, "Speak")
-        expect(page.locator("#speech-receipt")).to_contain_text("seeded weights")
-        assert page.evaluate("window.scheduled") == []
-        click(page, "Play")
-        assert len(page.evaluate("window.scheduled")) == 2
-    finally:
-        page.goto("about:blank")
-        app.close()
+        expect(part(page, "status")).to_have_text("Stopped.")
+        assert site.service.running == 0
+
+
+def test_a_refusal_stays_beside_the_form_and_so_does_the_last_result(page, pace):
+    box(page, "Text").fill(SHORT)
+    run(page, "Speak")
+    before = receipt(page), downloaded(page, "Download WAV")
+    box(page, "Text").fill(" ")
+    run(page, "Speak", "Not started.")
+    expect(part(page, "alert")).to_have_text("The text is empty.")
+    assert (receipt(page), downloaded(page, "Download WAV")) == before
+    assert (len(pace.ended), page.locator(".toast-body").count()) == (1, 0)
+    for tab, verb in (("Compare", "Run comparison"), ("Ablate", "Run ablation")):
+        click(page, tab, "tab")
+        run(page, verb, "Not started.")
+        expect(part(page, "alert")).to_have_text("The text is empty.")
+    click(page, "Stream", "tab")
+    box(page, "Text").fill(SHORT)
+    run(page, "Speak")
+    expect(part(page, "alert")).to_have_count(0)
+
+
+def test_a_dropped_connection_loses_nothing_and_the_page_carries_on(page, line, pace, client):
+    pace.real_time = 5
+    speak(page, LONG)
+    expect(part(page, "download")).to_be_visible()
+    page.evaluate("window.same = true")
+    line.cut()
+    expect(part(page, "status")).to_have_text("The connection was lost. Reconnecting…")
+    so_far = downloaded(page, "Download WAV")
+    with wave.open(io.BytesIO(so_far)) as file:
+        assert file.getnframes() * 2 + 44 == len(so_far) > 44
+    click(page, "Speak")
+    expect(part(page, "alert")).to_contain_text("The server cannot be reached")
+    line.up, pace.real_time = True, 200
+    expect(part(page, "status")).to_have_text("Done.")
+    assert (page.evaluate("window.same"), box(page, "Text").input_value()) == (True, LONG)
+    sound = downloaded(page, "Download WAV")
+    assert sound == from_api(client, LONG, receipt(page)[0])
+    assert sound[44:].startswith(so_far[44:])
+
+
+def test_a_run_that_nobody_reads_is_stopped_and_the_page_says_so(page, line, pace, monkeypatch):
+    pace.real_time = 1
+    speak(page, LONG)
+    monkeypatch.setattr(runs, "GRACE_SECONDS", 0.2)
+    line.cut()
+    eventually(lambda: pace.ended)
+    line.up = True
+    expect(part(page, "status")).to_contain_text("lost for too long, so the run was stopped")
+    assert len(downloaded(page, "Download WAV")) == 44 + receipt(page)[1] * 2 * 1920
+
+
+@pytest.mark.slow
+def test_when_gradio_reloads_the_page_the_text_and_the_output_come_back_silently(page, line, pace):
+    box(page, "Text").fill(SHORT)
+    run(page, "Speak")
+    sound = downloaded(page, "Download WAV")
+    line.cut()
+    click(page, "Results", "tab")
+    page.get_by_role("radio").locator("visible=true").nth(1).check()
+    expect(page.get_by_text("Attempting reconnection")).to_be_visible()
+    with page.expect_event("load"):
+        line.up = True
+    expect(part(page, "status")).to_have_text("Done.")
+    expect(box(page, "Text")).to_have_value(SHORT)
+    assert (downloaded(page, "Download WAV"), page.evaluate("window.scheduled")) == (sound, [])
+    run(page, "Speak")
+    assert len(pace.ended) == 2
+
+
+@pytest.mark.slow
+def test_a_tab_in_the_background_plays_on_and_one_that_slept_catches_up(page, pace, client):
+    pace.real_time = 20
+    speak(page, LONG)
+    page.evaluate("window.requestAnimationFrame = window.setTimeout = window.setInterval = () => 0; 0")
+    eventually(lambda: page.evaluate("window.scheduled.reduce((sum, { seconds }) => sum + seconds, 0)") > 24)
+    assert benchmark.gaps(page) == 0
+
+    page.reload()
+    speak(page, LONG)
+    tools, ended = page.context.new_cdp_session(page), len(pace.ended)
+    tools.send("Debugger.enable")
+    tools.send("Debugger.pause")
+    pace.real_time = 500
+    eventually(lambda: len(pace.ended) > ended)
+    time.sleep(0.5)
+    tools.send("Debugger.disable")
+    expect(part(page, "status")).to_have_text("Done.")
+    assert downloaded(page, "Download WAV") == from_api(client, LONG, receipt(page)[0])
+
+
+@pytest.mark.slow
+def test_of_two_visitors_one_stops_and_one_leaves_nothing_running(page, browser, site, pace, client):
+    pace.real_time = 2
+    with visiting(browser, site.url) as other:
+        speak(page, LONG)
+        speak(other, LONG[:900])
+        run(page, "Stop", "Stopped.")
+        expect(part(other, "status")).to_contain_text("Streaming")
+        pace.real_time = 200
+        expect(part(other, "status")).to_have_text("Done.")
+        assert downloaded(other, "Download WAV") == from_api(client, LONG[:900], receipt(other)[0])
+        assert downloaded(page, "Download WAV") == from_api(client, LONG, *receipt(page))
+
+        pace.real_time = 1
+        speak(other, LONG)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(runs, "GRACE_SECONDS", 1000)
+            other.goto("about:blank")
+            eventually(lambda: not site.service.running)
+
+
+def test_noise_plays_only_when_asked_to(page, site):
+    site.speech.noise = True
+    box(page, "Text").fill(SHORT)
+    run(page, "Speak")
+    assert page.evaluate("window.scheduled") == []
+    click(page, "Play")
+    assert page.evaluate("window.scheduled") != []
+
+
+def test_a_reply_is_shown_as_text_and_copied(page, monkeypatch):
+    monkeypatch.setattr(chat.seeded, "spell", lambda token: HOSTILE)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    click(page, "Text", "tab")
+    box(page, "Prompt").fill("Hello")
+    shown(page.get_by_label("fp8")).check()
+    shown(page.get_by_label("int8")).check()
+    expect(shown(page.get_by_label("fp8"))).not_to_be_checked()
+    run(page, "Generate")
+    expect(page.locator("#text-receipt")).to_contain_text("✓ int8")
+    expect(part(page, "reply")).to_contain_text(HOSTILE * 2)
+    click(page, "Copy")
+    assert page.evaluate("navigator.clipboard.readText()") == part(page, "reply").text_content()
+
+
+def test_a_new_prompt_goes_on_with_the_conversation_and_the_same_one_is_answered_again(page, client):
+    def ask(prompt):
+        box(page, "Prompt").fill(prompt)
+        run(page, "Generate")
+        return part(page, "reply").text_content(), int(re.search(r"seed (\d+)", part(page, "receipt").inner_text())[1])
+
+    click(page, "Text", "tab")
+    shown(page.get_by_role("button", name="Sampling and length")).click()
+    shown(page.get_by_label("number input for Token limit")).fill("8")
+    first, _ = ask(HOSTILE)
+    ask("And then?")
+    reply, seed = ask("And then?")
+    before = [{"role": "user", "content": HOSTILE}, {"role": "assistant", "content": first}]
+    assert reply == client.predict("And then?", messages=before, max_tokens=8, seed=seed, api_name="/text")[0]
+    assert part(page, "thread").text_content() == f"{HOSTILE}{first}And then?{reply}"
+    click(page, "New conversation")
+    reply, seed = ask("Hello")
+    assert reply == client.predict("Hello", max_tokens=8, seed=seed, api_name="/text")[0]

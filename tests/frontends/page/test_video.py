@@ -2,20 +2,27 @@
 
 import base64
 import io
-import shutil
-import time
+import re
 from itertools import pairwise
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
-from zerostream.core.events import Delivery
-from zerostream.serving.catalogue import Catalogue
-from zerostream.serving.service import Worker
+from tests.frontends.page.driving import (
+    IN_A_BROWSER,
+    box,
+    click,
+    downloaded,
+    expect,
+    launched,
+    part,
+    run,
+    shown,
+)
+from zerostream.workloads.video import Video
 
 av = pytest.importorskip("av")
-playwright = pytest.importorskip("playwright.sync_api")
-ui = pytest.importorskip("zerostream.frontends.page")
+doubles = pytest.importorskip("benchmarks.doubles")
 
 WATCH = """screen => {
   window.seen = { events: [], times: [] };
@@ -26,21 +33,9 @@ WATCH = """screen => {
 
 
 @pytest.fixture(scope="module")
-def site(video):
-    """The real page and worker, with the chunks released on a timetable."""
-    worker, site = Worker({"video": video}), SimpleNamespace(pauses={}, jobs=0)
-
-    def gpu(job):
-        site.jobs += 1
-        for event in list(ui.relay(worker, job)):
-            if isinstance(event, Delivery):
-                time.sleep(site.pauses.get(event.steps, 0))
-            yield event
-
-    app = ui.launch(Catalogue({"video": video}), gpu, prevent_thread_lock=True, quiet=True)
-    site.url = app.local_url
-    yield site
-    app.close()
+def site():
+    with launched({"video": doubles.VideoDouble(100, 48, 80)}) as running:
+        yield running
 
 
 def frames_of(content):
@@ -48,51 +43,80 @@ def frames_of(content):
         return len(list(file.decode(video=0)))
 
 
-@pytest.mark.browser
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_fed_at_a_third_of_real_time_with_a_long_gap_playback_never_restarts_and_reaches_the_end(site):
-    site.pauses, errors = {2: 2.25, 3: 2.25, 4: 5, 5: 2.25}, []
-    with playwright.sync_playwright() as driver:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        page.route(lambda url: not url.startswith(("http://127.0.0.1", "blob:", "data:")), lambda route: route.abort())
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(site.url)
-        page.get_by_role("textbox", name="Prompt", exact=True).fill("a river")
-        page.get_by_label("number input for Seconds").first.fill("3")
-        page.locator(".zs-screen").evaluate(WATCH)
-        page.get_by_role("button", name="Generate").click()
-        page.wait_for_function("seen.events.includes('ended')", timeout=90_000)
+def ask_for(page, seconds):
+    box(page, "Prompt").fill("a river")
+    shown(page.get_by_label("number input for Seconds")).fill(str(seconds))
+
+
+class TestInABrowser:
+    pytestmark = IN_A_BROWSER
+
+    @pytest.mark.slow
+    def test_fed_at_a_third_of_real_time_playback_never_restarts_and_reaches_the_end(self, page, site):
+        site.video.pace.real_time = 1 / 3
+        ask_for(page, 3)
+        part(page, "screen").evaluate(WATCH)
+        click(page, "Generate")
+        click(page, "Play")
+        page.wait_for_function("seen.events.includes('ended')")
         seen = page.evaluate("seen")
-        with page.expect_download() as download:
-            page.get_by_text("Download MP4").click()
-        assert frames_of(download.value.path().read_bytes()) == 57
-
-        page.get_by_role("button", name="Play", exact=True).click()
+        click(page, "Play")
         page.wait_for_function("seen.events.filter(name => name === 'ended').length === 2")
-    times = [when for when, _ in seen["times"]]
-    assert [name for name in seen["events"] if name != "waiting"] == ["loadstart", "ended"]
-    assert "waiting" in seen["events"]
-    assert all(a <= b for a, b in pairwise(times))
-    assert max(when for when, status in seen["times"] if status == "Streaming…") > 1
-    assert (max(times), errors) == (pytest.approx(57 / 16, abs=0.1), [])
+        times = [when for when, _ in seen["times"]]
+        assert [name for name in seen["events"] if name != "waiting"] == ["loadstart", "ended"]
+        assert "waiting" in seen["events"]
+        assert all(a <= b for a, b in pairwise(times))
+        assert max(when for when, status in seen["times"] if status == "Streaming…") > 1
+        assert max(times) == pytest.approx(57 / 16, abs=0.1)
+
+    def test_noise_waits_seeks_anywhere_and_downloads_as_the_api_gives_it(self, page, site, line, client):
+        site.video.pace.real_time = 100
+        ask_for(page, 120)
+        run(page, "Generate")
+        screen, bar = part(page, "screen"), part(page, "seek")
+        assert screen.evaluate("video => [video.paused, video.currentTime]") == [True, 0]
+        for share in (0.9, 0.3, 0.02):
+            bar.click(position={"x": bar.bounding_box()["width"] * share, "y": 10})
+            page.wait_for_function("video => !video.seeking && video.readyState >= 3", arg=screen.element_handle())
+            assert screen.evaluate("video => video.currentTime") == pytest.approx(120 * share, abs=2)
+
+        seed = int(re.search(r"seed (\d+)", page.locator("#video-receipt").inner_text())[1])
+        content = downloaded(page, "Download MP4")
+        assert content == Path(client.predict("a river", seconds=120, seed=seed, api_name="/video")[0]).read_bytes()
+        line.cut()
+        assert frames_of(downloaded(page, "Download MP4")) == frames_of(content) == 1929
+
+    def test_a_stopped_video_has_an_index_and_its_true_length(self, page, site):
+        site.video.pace.real_time = 4
+        ask_for(page, 120)
+        click(page, "Generate")
+        expect(part(page, "clock")).to_have_text(re.compile(r"/ 0:0[4-9]|/ 0:[1-5]"))
+        run(page, "Stop", "Stopped.")
+        content, blocks = downloaded(page, "Download MP4"), int(part(page, "made").inner_text().split()[0])
+        assert content.index(b"moov") < content.index(b"mdat")
+        assert b"moof" not in content[: content.index(b"mdat")]
+        with av.open(io.BytesIO(content)) as file:
+            stream = file.streams.video[0]
+            assert stream.frames == frames_of(content) == pytest.approx(12 * blocks - 3, abs=1)
+            assert file.duration / av.time_base == pytest.approx(stream.frames / 16, abs=0.01)
+            file.seek(int(3.2 * av.time_base))
+            assert next(file.decode(stream)).time == 3
 
 
-def test_the_endpoints_return_a_file_and_fragments_and_refuse_before_the_gpu(site, tmp_path):
+def test_the_endpoints_return_a_file_and_fragments_and_refuse_before_the_gpu(tmp_path):
     from gradio_client import Client
 
-    site.pauses, client = {}, Client(site.url, verbose=False, download_files=tmp_path)
-    path, receipt = client.predict("a river", blocks=2, timeline="0.6: rain", api_name="/video")
-    assert frames_of((tmp_path / path).read_bytes()) == receipt["frames"] == 21
+    with launched({"video": Video("seeded-tiny")}) as site:
+        client = Client(site.url, verbose=False, download_files=tmp_path)
+        for given, cause in (({"seconds": 121}, "limit here is 120 seconds"), ({"timeline": "later"}, "Line 1")):
+            with pytest.raises(Exception, match=cause):
+                client.predict("a river", **given, api_name="/video")
+        assert not site.service.runners
 
-    job = client.submit("a river", blocks=3, api_name="/video_stream")
-    job.result()
+        path, receipt = client.predict("a river", blocks=2, timeline="0.6: rain", api_name="/video")
+        assert frames_of((tmp_path / path).read_bytes()) == receipt["frames"] == 21
+        job = client.submit("a river", blocks=3, api_name="/video_stream")
+        job.result()
     chunks = [message for message in job.outputs() if message["type"] == "chunk"]
     assert [chunk["frames"] for chunk in chunks] == [9, 12, 12]
     assert frames_of(b"".join(base64.b64decode(chunk["mp4"]) for chunk in chunks)) == 33
-
-    jobs = site.jobs
-    for given, cause in (({"seconds": 121}, "limit here is 120 seconds"), ({"timeline": "later"}, "Line 1")):
-        with pytest.raises(Exception, match=cause):
-            client.predict("a river", **given, api_name="/video")
-    assert site.jobs == jobs

@@ -75,13 +75,11 @@ def serve(args: Namespace) -> None:
             return http.run(http.Api(service, settings), listener)
 
     from zerostream.frontends import page
-    from zerostream.frontends.page.front import in_front
 
     catalogue = load_catalogue(models)
     service = Service(catalogue.workloads, args.dtype, open_store(args.packages), slots=args.slots, queue=args.queue)
     presets = page.Presets(args.use, args.seed, args.temperature)
-    with in_front(service, settings, {"server_name": args.host, "server_port": args.port}) as options:
-        page.launch(catalogue, service, presets, **options)
+    page.launch(catalogue, service, presets, settings=settings, server_name=args.host, server_port=args.port)
 
 
 def _service(

@@ -12,24 +12,26 @@ from typing import Any, get_args
 import gradio as gr
 from gradio.utils import get_function_description
 
-from optim import SWITCHES, Options
+from optim import CHOICES
 from zerostream.compare import Ablate, Ablation, Compare
 from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Delivery
 from zerostream.core.parameters import describe
-from zerostream.core.requests import Request, as_request_error
+from zerostream.core.requests import Request
 from zerostream.frontends.page.files import served
-from zerostream.frontends.page.gpu_call import GpuCall, checking, events
+from zerostream.frontends.page.gpu_call import Gpu, caller_left, checking, events
+from zerostream.frontends.page.panel import switches
 from zerostream.frontends.page.speech_api import uploaded
 from zerostream.frontends.page.streaming import messages
 from zerostream.frontends.page.study_panels import MAX_BUDGET
 from zerostream.frontends.page.tab import Tab
 from zerostream.serving.jobs import Stream
+from zerostream.serving.remote import as_service
 from zerostream.serving.runner import default_options
 
-_SET = f"all, none, or a comma-separated list of {', '.join(SWITCHES)}"
+_SET = f"all, none, or a comma-separated list of {', '.join(CHOICES)}"
 OWN_ARGUMENTS = {
     "use": f"The switches: {_SET}.",
     "a": f"The first set of switches: {_SET}.",
@@ -40,16 +42,16 @@ OWN_ARGUMENTS = {
 }
 
 
-def build(tab: Tab, gpu: GpuCall) -> None:
+def build(tab: Tab, gpu: Gpu) -> None:
     workload, name = tab.workload, tab.workload.name
+    service = as_service(gpu, {name: workload})
     usual = str(tab.presets.use or default_options(workload))
 
-    def stream_job(request: Request, use: str = usual) -> Stream:
-        options = _switches(use)
-        return workload.job(request, options) or Stream(name, request, options)
+    def stream_job(request: Request, use: str = usual) -> Any:
+        return service.job(name, request, switches(use))
 
     def compare_job(request: Request, a: str = "none", b: str = "all", budget: float = DEFAULT_SECONDS) -> Compare:
-        return Compare(name, request, _switches(a), _switches(b), _budget(budget))
+        return Compare(name, request, switches(a), switches(b), _budget(budget))
 
     def scored_job(
         request: Request,
@@ -63,11 +65,11 @@ def build(tab: Tab, gpu: GpuCall) -> None:
     def ablate_job(
         request: Request, use: str = "all", exhaustive: bool = False, budget: float = DEFAULT_SECONDS
     ) -> Ablate:
-        return Ablate(name, request, applicable(_switches(use), workload), exhaustive, _budget(budget))
+        return Ablate(name, request, applicable(switches(use), workload), exhaustive, _budget(budget))
 
     def whole(job: Stream) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Returns the whole output and the receipt."""
-        *happened, receipt = events(gpu, job)
+        *happened, receipt = events(service, job, caller_left())
         output: Any = workload.join([event.chunk for event in happened if isinstance(event, Delivery)])
         if tab.file_suffix:
             file = name + tab.file_suffix
@@ -76,16 +78,16 @@ def build(tab: Tab, gpu: GpuCall) -> None:
 
     def stream(job: Stream) -> Iterator[dict[str, Any]]:
         """Yields messages of type status, chunk and, last, receipt."""
-        yield from messages(tab, gpu, job)
+        yield from messages(tab, service, job)
 
     def compare(job: Compare) -> Iterator[dict[str, Any]]:
         """Times the switches `a` against the switches `b`, and returns the report."""
-        *_, report = events(gpu, job)
+        *_, report = events(service, job, caller_left())
         yield report.to_json()
 
     def ablate(job: Ablate) -> Iterator[dict[str, Any]]:
         """Measures what each switch in `use` is worth. Yields the report after each round; the last is complete."""
-        yield from (event.to_json() for event in events(gpu, job) if isinstance(event, Ablation))
+        yield from (event.to_json() for event in events(service, job, caller_left()) if isinstance(event, Ablation))
 
     newer = [each.name for each in describe(workload.parameters) if each.kw_only] if workload.parameters else []
     publish = partial(_publish, newer=newer)
@@ -140,11 +142,6 @@ def _is_file(parameter: inspect.Parameter) -> bool:
 def _as_upload(parameter: inspect.Parameter) -> inspect.Parameter:
     """A client uploads a file, and never names one of the server's."""
     return parameter.replace(annotation=gr.FileData | None) if _is_file(parameter) else parameter
-
-
-def _switches(names: str) -> Options:
-    with as_request_error():
-        return Options.parse(names)
 
 
 def _budget(seconds: float) -> float:

@@ -7,22 +7,26 @@ So an error that leaves the worker sound crosses as data, and any other is first
 from __future__ import annotations
 
 import html
-import logging
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import gradio as gr
+from anyio import from_thread
+from gradio.context import LocalContext
 
-from optim.measure.tally import summary
-from zerostream.core.errors import ZerostreamError
+from zerostream.core.errors import RunError, ZerostreamError
 from zerostream.core.events import Step
+from zerostream.frontends.page.refusals import cause
+from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Job
 from zerostream.serving.remote import Failure
 from zerostream.serving.remote import GpuCall as GpuCall
 from zerostream.serving.service import BaseService, Service
 
-log = logging.getLogger(__name__)
+Gpu = BaseService | GpuCall
+WATCH_SECONDS = 0.05
 
 
 def relay(worker: Service, job: Job) -> Generator[Any, None, None]:
@@ -32,18 +36,58 @@ def relay(worker: Service, job: Job) -> Generator[Any, None, None]:
     except ZerostreamError as error:
         yield Failure(str(error), type(error))
     except Exception as error:
-        log.exception("A job failed")
-        raise user_error(f"The run failed ({summary(error)}). Please try again.") from error
+        raise user_error(cause(error)) from error
 
 
-def events(gpu: GpuCall | BaseService, job: Job) -> Generator[Any, None, None]:
-    """The web's end."""
-    with checking(), gpu.start(job) if isinstance(gpu, BaseService) else closing(gpu(job)) as running:
-        for event in running:
-            if isinstance(event, Failure):
-                raise user_error(event.message)
-            if not isinstance(event, Step):
-                yield event
+def events(gpu: Gpu, job: Job, leaving: Callable[[], bool] = lambda: False) -> Generator[Any, None, None]:
+    """The web's end. A job that is cancelled ends in an error, so that a part is never taken for the whole."""
+    try:
+        with closing(_started(gpu, job, leaving)) as running:
+            for event in running:
+                if isinstance(event, Failure):
+                    raise event.kind(event.message)
+                if not isinstance(event, Step):
+                    yield event
+    except gr.Error:
+        raise
+    except Exception as error:
+        raise user_error(cause(error)) from error
+
+
+def _started(gpu: Gpu, job: Job, leaving: Callable[[], bool]) -> Generator[Any, None, None]:
+    if not isinstance(gpu, BaseService):
+        return (yield from gpu(job))
+    handle = gpu.start(job)
+    with handle:
+        yield from watched(handle, leaving)
+        if handle.cancelled:
+            raise RunError("The run was cancelled.")
+
+
+def watched(handle: Handle, leaving: Callable[[], bool]) -> Generator[Any, None, None]:
+    """The handle's events, with a `Step` in each lull. It is cancelled as soon as `leaving` says so."""
+    asked = 0.0
+    try:
+        while (event := handle.get(WATCH_SECONDS)) is not None:
+            if not handle.cancelled and time.monotonic() - asked >= WATCH_SECONDS:
+                asked = time.monotonic()
+                if leaving():
+                    handle.cancel()
+            yield event
+    finally:
+        if not handle.done.is_set():
+            handle.cancel()
+
+
+def caller_left() -> Callable[[], bool]:
+    """For the present endpoint. Gradio itself acts on a cancelled call or a dropped connection only after a yield."""
+    blocks, event_id = LocalContext.blocks.get(None), LocalContext.event_id.get(None)
+    if blocks and event_id:
+        running = blocks._queue
+        return lambda: not any(e._id == event_id and e.alive for batch in running.active_jobs for e in batch or ())
+    if request := getattr(LocalContext.request.get(None), "request", None):  # a plain POST, which is not queued
+        return lambda: from_thread.run(request.is_disconnected)
+    return lambda: False
 
 
 @contextmanager

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from html import escape
 from typing import Any
 
 import gradio as gr
 
-from zerostream.frontends.page import api, results_tab, stream_panel, study_panels
-from zerostream.frontends.page.gpu_call import GpuCall
+from zerostream.frontends.http import Settings
+from zerostream.frontends.page import api, files, results_tab, runs, stream_panel, study_panels
+from zerostream.frontends.page.front import in_front
+from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.tab import Presets, Tab, asset
 from zerostream.frontends.page.tabs import TABS
 from zerostream.frontends.page.views import notice_html
 from zerostream.serving.catalogue import Catalogue
+from zerostream.serving.remote import as_service
+from zerostream.serving.service import BaseService
 
 HEADER = """<header class="zs-header"><h1>zerostream</h1>
 <p>Open models, streamed from one GPU. Flip five optimisations, and measure what each is worth.</p></header>"""
@@ -32,35 +38,58 @@ THEME = gr.themes.Base(
 HOUR = 3600
 
 
-def build_page(catalogue: Catalogue, gpu: GpuCall, presets: Presets) -> gr.Blocks:
-    workloads = catalogue.workloads
+def build_page(catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseService | None = None) -> gr.Blocks:
+    workloads, cache = catalogue.workloads, files.own_cache()
+    service = service or as_service(gpu, workloads)
     tabs = {name: TABS[name](workload, presets, gpu) for name, workload in workloads.items()}
-    opening = min(workloads, key=lambda name: workloads[name].weights != "trained")
+    opening = min(workloads, key=lambda name: workloads[name].weights == "seeded")
     with gr.Blocks(title="zerostream", fill_width=True, analytics_enabled=False, delete_cache=(HOUR, HOUR)) as page:
         gr.HTML(HEADER, apply_default_css=False)
         with gr.Tabs(selected=opening):
             for name, tab in tabs.items():
                 with gr.Tab(tab.title, id=name):
-                    _build_tab(tab, gpu, catalogue.substitutions.get(name))
+                    _build_tab(tab, service, catalogue.substitutions.get(name))
             with gr.Tab("Results", id="results"):
                 results_tab.build()
         for tab in tabs.values():
-            api.build(tab, gpu)
+            api.build(tab, service)
+        store = runs.of_page()
+
+    def tidy() -> None:
+        while page.is_running:
+            store.prune()
+            files.sweep(cache, {path for block in page.blocks.values() for path in block.keep_in_cache})
+            time.sleep(files.SWEEP_SECONDS)
+
+    async def start_tidying() -> None:
+        threading.Thread(target=tidy, daemon=True).start()
+
+    def block_thread() -> None:
+        """Gradio's own would wait for the open streams, and leave their jobs running."""
+        try:
+            while page.is_running:
+                time.sleep(0.1)
+        except KeyboardInterrupt:
+            service.close()
+            page.close(verbose=False)
+
+    page.extra_startup_events.append(start_tidying)
+    page.block_thread = block_thread  # type: ignore[method-assign]
     return page.queue(max_size=32, default_concurrency_limit=8)
 
 
-def _build_tab(tab: Tab, gpu: GpuCall, substitution: str | None) -> None:
+def _build_tab(tab: Tab, gpu: Gpu, substitution: str | None) -> None:
     workload = tab.workload
-    if workload.weights != "trained":
+    if workload.weights == "seeded":
         gr.HTML(notice_html(substitution), apply_default_css=False)
-    with gr.Row():
-        with gr.Column(scale=2):
+    with gr.Row(elem_classes="zs-workspace"):
+        with gr.Column(scale=2, elem_classes="zs-form"):
             fields = tab.form()
             gr.HTML(
                 f'<p class="zs-quiet">{escape(workload.model)} · {workload.weights} weights</p>',
                 apply_default_css=False,
             )
-        with gr.Column(scale=4), gr.Tabs():
+        with gr.Column(scale=4, elem_classes="zs-panels"), gr.Tabs():
             with gr.Tab("Stream"):
                 stream_panel.build(tab, fields, gpu)
             with gr.Tab("Compare"):
@@ -69,12 +98,16 @@ def _build_tab(tab: Tab, gpu: GpuCall, substitution: str | None) -> None:
                 study_panels.build_ablate(tab, fields, gpu)
 
 
-def launch(catalogue: Catalogue, gpu: GpuCall, presets: Presets | None = None, **options: Any) -> gr.Blocks:
-    """Build the page and serve it. `options` go to Gradio's `launch`."""
-    page = build_page(catalogue, gpu, presets or Presets())
+def launch(
+    catalogue: Catalogue, gpu: Gpu, presets: Presets | None = None, *, settings: Settings | None = None, **options: Any
+) -> gr.Blocks:
+    """Build the page and serve it, with the HTTP routes that `settings` are for. `options` go to Gradio's `launch`."""
+    service = as_service(gpu, catalogue.workloads)
+    page = build_page(catalogue, gpu, presets or Presets(), service)
     css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
-    # The run history would keep every chunk of every stream in the browser's storage.
     # Gradio's check of its own page gives up after 3 s, which a busy machine can take, and then ends the app.
     options = {"mcp_server": True, "_frontend": False, **options}
-    page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
+    # The run history would keep every input in the browser's storage.
+    with in_front(service, settings, options) as options:
+        page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
     return page

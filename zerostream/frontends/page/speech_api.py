@@ -1,4 +1,4 @@
-"""What an API client can ask of speech. The signatures and docstrings here are the endpoints' own."""
+"""Speech's further endpoints. The signatures and docstrings here are the endpoints' own."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from zerostream.frontends.page.gpu_call import checking
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.cloning.clip import read_clip
 from zerostream.workloads.speech.config import LANGUAGES
-from zerostream.workloads.speech.request import SpeechRequest, checked_name
+from zerostream.workloads.speech.request import checked_name
 from zerostream.workloads.speech.router import Router
 
 VOICE_FILE = "voice.safetensors"
@@ -41,64 +41,6 @@ def recording(file: Any) -> Path:
 class SpeechApi:
     def __init__(self, router: Router) -> None:
         self.router = router
-
-    def request(
-        self,
-        text: str = "",
-        speaker: str | None = None,
-        language: str | None = None,
-        instruct: str | None = None,
-        max_frames: int | None = None,
-        seed: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        model: str | None = None,
-        file: gr.FileData | None = None,
-        reference: gr.FileData | None = None,
-        reference_text: str | None = None,
-        voice: gr.FileData | None = None,
-        stream_text: bool = False,
-    ) -> SpeechRequest:
-        """Check a request for speech.
-
-        Args:
-            text: What to say, in up to 20,000 characters.
-            speaker: A preset voice, one of aiden, dylan, eric, ono_anna, ryan, serena, sohee, uncle_fu and vivian.
-            language: The language's English name, or auto.
-            instruct: A description of a voice to design or, with a speaker, how to say the text.
-            max_frames: Stop after this many frames of 80 ms.
-            seed: Leave it out for a random one.
-            temperature: 0 is greedy. The default is 0.9.
-            top_k: 0 cuts nothing. The default is 50.
-            top_p: 1, the default, cuts nothing.
-            repetition_penalty: 1 is no penalty. The default is 1.05.
-            model: One that the page offers, such as 1.7B-Base. The default is the first that fits the request.
-            file: A UTF-8 text file to say in place of the text.
-            reference: A recording of 1 to 30 seconds, of a voice that you have the right to clone.
-            reference_text: The recording's exact words, which make the clone closer.
-            voice: A saved voice, in place of a recording.
-            stream_text: Feed the text a token a frame, not all of it first.
-        """
-        return self.router.request(
-            text,
-            speaker,
-            language,
-            instruct,
-            model=model,
-            file=uploaded(file),
-            reference=uploaded(reference),
-            reference_text=reference_text,
-            voice=uploaded(voice),
-            stream_text=stream_text,
-            max_frames=max_frames,
-            seed=seed,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-        )
 
     def voice(self, reference: gr.FileData, reference_text: str | None = None, model: str | None = None) -> gr.FileData:
         """Clone a voice, and return it as a file that speech takes as `voice`. It uses no GPU time.

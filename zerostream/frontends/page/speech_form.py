@@ -8,10 +8,10 @@ from typing import Any
 
 import gradio as gr
 
+from zerostream.frontends.page import refusals
 from zerostream.frontends.page.files import served
-from zerostream.frontends.page.gpu_call import checking
 from zerostream.frontends.page.speech_api import VOICE_FILE, recording
-from zerostream.frontends.page.tab import Fields
+from zerostream.frontends.page.tab import Fields, examples
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.cloning.clip import MAX_SECONDS, MIN_SECONDS, read_clip
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET
@@ -22,6 +22,12 @@ MODES = {PRESET: "Preset", DESIGN: "Design", CLONE: "Clone"}
 RECORDED, SAVED = "A recording", "A saved voice"
 CONSENT = '<p class="zs-consent">Clone only voices that you have the right to use.</p>'
 PRIVATE: dict[str, Any] = {"api_visibility": "private"}
+FORGET_TRANSCRIPT = """(file, words) => {
+  const before = window.zsRecording;
+  window.zsRecording = file?.path;
+  return before && before !== file?.path ? "" : words;
+}"""
+"""In the browser, so that no press can come between. Words typed ahead of a recording are meant for it, and stay."""
 
 EXAMPLES = {
     "Greeting": ["Hello! You are hearing this sentence while the rest of it is still being made.", "aiden", "english"],
@@ -62,44 +68,48 @@ def build(router: Router) -> Fields:
             {"value": _timing_only(router.causes.get(names[label])), "visible": noted},
             {"visible": config.mode == PRESET},
             {"visible": config.mode == PRESET and config.takes_instructions},
-            *({"visible": config.mode == mode} for mode in MODES),
+            *({"visible": config.mode == mode} for mode in (PRESET, DESIGN, DESIGN, CLONE)),
         ]
 
     start = looks(first)
+    hint = f"What to say, in up to {MAX_CHARACTERS:,} characters"
+    text = gr.Textbox(label="Text", lines=3, max_lines=8, placeholder=hint, elem_id="speech-text")
+    speakers, languages = _titled(presets.config.speakers), _titled(["auto", *presets.config.languages])
+    speaker = gr.Dropdown(speakers, value=presets.default_speaker or None, label="Speaker", render=False)
+    language = gr.Dropdown(languages, value="auto", label="Language", render=False)
+    hint = "A warm, low voice, unhurried"
+    described = gr.Textbox(label="Description of the voice", lines=2, placeholder=hint, render=False)
+    # An example resets the inputs that it fills to their first looks, so it is the columns that hide.
+    with gr.Column(elem_classes="zs-lead", **start[4]) as preset_examples:
+        offered = {label: row for label, row in EXAMPLES.items() if row[1] in presets.config.speakers}
+        examples(offered, [text, speaker, language])
+    with gr.Column(elem_classes="zs-lead", **start[5]) as design_examples:
+        examples(DESIGNS, [text, described, language])
     with gr.Group(visible=len(models) > 1):
         mode = gr.Radio(modes, label="Voice", **start[0])
         choices = [(name + " · timing only" * (speech.weights == "seeded"), name) for name, speech in models.items()]
         model = gr.Dropdown(choices, value=first, label="Model", filterable=False)
     notice = gr.HTML(apply_default_css=False, **start[1])
-    text = gr.Textbox(
-        label="Text", lines=4, max_lines=10, placeholder=f"What to say, in up to {MAX_CHARACTERS:,} characters"
-    )
-    opener = gr.UploadButton("Open a text file", size="sm")
     with gr.Row():
-        # An example resets the inputs that it fills to their first looks, so it is the columns that hide.
         with gr.Column(min_width=140, **start[2]) as speaker_part:
-            speakers = _titled(presets.config.speakers)
-            speaker = gr.Dropdown(speakers, value=presets.default_speaker or None, label="Speaker")
+            speaker.render()
         with gr.Column(min_width=140):
-            language = gr.Dropdown(_titled(["auto", *presets.config.languages]), value="auto", label="Language")
+            language.render()
     instruct = gr.Textbox(label="Instruction", placeholder="Whisper it, slowly", **start[3])
-    with gr.Column(**start[4]) as preset_part:
-        examples = {label: row for label, row in EXAMPLES.items() if row[1] in presets.config.speakers}
-        _examples(examples, [text, speaker, language])
-    with gr.Column(**start[5]) as design_part:
-        described = gr.Textbox(label="Description of the voice", lines=2, placeholder="A warm, low voice, unhurried")
-        _examples(DESIGNS, [text, described, language])
-    with gr.Column(**start[6]) as clone_part:
+    with gr.Column(**start[6]) as design_part:
+        described.render()
+    with gr.Column(**start[7]) as clone_part:
         cloning = _cloning(router, model)
+    opener = gr.UploadButton("Open a text file", size="sm")
+    refusals.listen(opener.upload, _read, opener, [text], refusals.alert())
 
     def first_of(chosen: str) -> str:
         return next(label for label, speech in models.items() if speech.config.mode == chosen)
 
-    changing = [mode, notice, speaker_part, instruct, preset_part, design_part, clone_part]
+    changing = [mode, notice, speaker_part, instruct, preset_examples, design_examples, design_part, clone_part]
     quiet = {"show_progress": "hidden", "queue": False, **PRIVATE}
     mode.input(first_of, mode, model, **quiet)
     model.change(lambda label: [gr.update(**look) for look in looks(label)], model, changing, **quiet)
-    opener.upload(_read, opener, text, **PRIVATE)
     fields: Fields = {"model": model, "text": text, "speaker": speaker, "language": language, "instruct": instruct}
     return {**fields, "description": described, **cloning}
 
@@ -115,20 +125,20 @@ def _cloning(router: Router, model: gr.Dropdown) -> Fields:
             label=f"Recording, {MIN_SECONDS} to {MAX_SECONDS} seconds",
             elem_id="speech-reference",
         )
-        words = gr.Textbox(label="Transcript", lines=2, info="Optional. The exact words make the clone closer.")
+        about = "Optional. The exact words make the clone closer. It is cleared when the recording changes."
+        words = gr.Textbox(label="Transcript", lines=2, info=about, elem_classes="zs-transient")
         with gr.Row():
             listen = gr.Button("Fill in with Whisper", size="sm", min_width=120)
             keep = gr.Button("Save this voice", size="sm", min_width=120)
+        alert = refusals.alert()
         download = gr.DownloadButton("Download the voice", size="sm", variant="primary", visible=False)
-    voice = gr.File(label="Saved voice", file_types=[".safetensors"], visible=False, elem_id="speech-voice")
+    voice = gr.File(label="Saved voice", visible=False, elem_id="speech-voice")
 
     def transcribe(file: str | None) -> str:
-        with checking():
-            return transcription.transcribe(read_clip(recording(file)))
+        return transcription.transcribe(read_clip(recording(file)))
 
     def save(file: str | None, transcript: str, label: str) -> gr.DownloadButton:
-        with checking():
-            content = router.clone(recording(file), transcript, label).dumps()
+        content = router.clone(recording(file), transcript, label).dumps()
         return gr.DownloadButton(value=served(content, VOICE_FILE), visible=True)
 
     def show(chosen: str) -> list[Any]:
@@ -136,8 +146,9 @@ def _cloning(router: Router, model: gr.Dropdown) -> Fields:
 
     quiet = {"show_progress": "hidden", "queue": False, **PRIVATE}
     source.change(show, source, [recorded, voice], **quiet)
-    listen.click(transcribe, reference, words, concurrency_limit=1, **PRIVATE)
-    keep.click(save, [reference, words, model], download, concurrency_limit=1, show_progress_on=words, **PRIVATE)
+    listening = refusals.listen(listen.click, transcribe, reference, [words], alert, concurrency_limit=1)
+    saving = refusals.listen(keep.click, save, [reference, words, model], [download], alert, concurrency_limit=1)
+    reference.change(None, [reference, words], words, js=FORGET_TRANSCRIPT, cancels=[listening, saving], **PRIVATE)
     # The file on offer is of the inputs as they were.
     gr.on([reference.change, words.change, model.change], lambda: gr.update(visible=False), None, download, **quiet)
     return {"source": source, "reference": reference, "reference_text": words, "voice": voice}
@@ -145,15 +156,9 @@ def _cloning(router: Router, model: gr.Dropdown) -> Fields:
 
 def _read(file: str) -> str:
     """The file goes into the box, so that the user sees what will be said."""
-    with checking():
-        text = read_text(recording(file))
-        checked_words(text, "text", MAX_CHARACTERS)
+    text = read_text(recording(file))
+    checked_words(text, "text", MAX_CHARACTERS)
     return text
-
-
-def _examples(rows: dict[str, list[str]], inputs: list[Any]) -> None:
-    if rows:
-        gr.Examples(list(rows.values()), inputs, example_labels=list(rows), cache_examples=False, **PRIVATE)
 
 
 def _timing_only(cause: str | None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gradio as gr
@@ -11,7 +11,8 @@ import gradio as gr
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.frontends.page import speech_form
-from zerostream.frontends.page.gpu_call import GpuCall
+from zerostream.frontends.page.files import served_url
+from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.speech_api import SpeechApi, uploaded
 from zerostream.frontends.page.tab import Fields, Presets, Tab
 from zerostream.workloads.speech import Speech
@@ -27,19 +28,15 @@ class SpeechTab(Tab):
         <canvas class="zs-wave" aria-label="Waveform"></canvas>
         <div class="zs-controls">
           <button class="zs-play" disabled>Play</button>
-          <span class="zs-clock">0.0 / 0.0 s</span>
+          <span class="zs-clock"></span>
           <a class="zs-download" download="speech.wav" hidden>Download WAV</a>
         </div>"""
 
-    def __init__(self, workload: Workload, presets: Presets, gpu: GpuCall) -> None:
+    def __init__(self, workload: Workload, presets: Presets, gpu: Gpu) -> None:
         router = Router.of(workload) if isinstance(workload, Speech) else workload
         assert isinstance(router, Router)
         super().__init__(router, presets, gpu)
         self.router, self.api = router, SpeechApi(router)
-
-    @property
-    def api_request(self) -> Callable[..., Request]:
-        return self.api.request
 
     def add_endpoints(self) -> None:
         gr.api(self.api.voice, api_name="speech_voice")
@@ -77,5 +74,9 @@ class SpeechTab(Tab):
         pcm, last = b64encode(b"".join(chunk.pcm() for chunk in chunks)).decode(), chunks[-1]
         return {"pcm": pcm, "sample_rate": SAMPLE_RATE, "timing_only": last.seeded, "status": last.status}
 
+    def page_payload(self, chunks: Sequence[AudioChunk]) -> dict[str, Any]:
+        """The status says which segment is being made. A listener wants the one that is being heard."""
+        return {**self.payload(chunks), "status": None, "words": chunks[-1].words}
+
     def show(self, output: bytes) -> str:
-        return f'<audio controls src="data:audio/wav;base64,{b64encode(output).decode()}"></audio>'
+        return f'<audio controls src="{served_url(output, "speech.wav")}"></audio>'

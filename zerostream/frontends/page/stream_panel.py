@@ -3,74 +3,79 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import permutations
 from typing import Any
 
 import gradio as gr
 
-from optim import SWITCHES, Options
-from zerostream.frontends.page.gpu_call import GpuCall, checking
-from zerostream.frontends.page.streaming import Backlog, messages
+from optim import CHOICES
+from zerostream.frontends.page import panel
+from zerostream.frontends.page.gpu_call import Gpu
+from zerostream.frontends.page.runs import Message
+from zerostream.frontends.page.streaming import as_messages
 from zerostream.frontends.page.tab import Fields, Tab, asset
-from zerostream.frontends.page.views import receipt_html
-from zerostream.serving.jobs import Stream
+from zerostream.frontends.page.views import gpu_only, receipt_html
+from zerostream.serving.remote import as_service
 from zerostream.serving.runner import default_options
 
 EXPLANATIONS = {
     "aoti": "Compiles one block ahead of time; every layer runs it.",
     "fp8": "Runs the layers' linears in 8 bits: half the bytes to move.",
+    "int8": "In place of fp8: closer to the original, and for cards without FP8.",
     "fusion": "Folds each residual add and norm into its neighbours' kernels.",
     "steady_graph": "Replays each fixed-shape step as one CUDA graph.",
     "predictor_graph": "Replays the 15-step codebook loop as one CUDA graph.",
 }
 
 
-def build(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
+def build(tab: Tab, fields: Fields, gpu: Gpu) -> None:
     workload = tab.workload
-    with gr.Row():
-        start = gr.Button(tab.verb, variant="primary", scale=3)
-        stop = gr.Button("Stop", scale=1)
-    live = gr.HTML(
-        {},
-        html_template=asset("live.html").replace("<!-- output -->", tab.output_html),
-        js_on_load=asset(tab.script) + asset("live.js"),
-        elem_id=f"{workload.name}-live",
-        apply_default_css=False,
+    service = as_service(gpu, {workload.name: workload})
+    # The tab's script has a scope of its own, so that it may use any names.
+    output = f"const output = (() => {{\n{asset(tab.script)}\n;return output;\n}})();\n"
+    live = panel.component(
+        f"{workload.name}-live",
+        tab.verb,
+        asset("live.html").replace("<!-- output -->", tab.output_html),
+        asset("outputs.js") + output + asset("live.js"),
+        workload=workload.name,
         step_name=workload.step_name,
         step_seconds=workload.step_seconds or 0,
-        autoplay=workload.weights == "trained",
+        autoplay=workload.weights != "seeded",
     )
     switches = _switches(tab)
-    receipt = gr.HTML(elem_id=f"{workload.name}-receipt", apply_default_css=False)
+    gr.HTML(f'<div id="{workload.name}-receipt"></div>', apply_default_css=False)
 
-    def run(values: dict[Any, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
-        with checking():
-            request = tab.request({name: values[field] for name, field in fields.items()})
-        options = Options(**{name: bool(values[box]) for name, box in switches.items()})
-        backlog = Backlog()
-        yield backlog.add({"type": "status", "message": "Waiting for the GPU…"}), ""
-        for message in messages(tab, gpu, Stream(workload.name, request, options)):
-            yield backlog.add(message), receipt_html(message["receipt"]) if message["type"] == "receipt" else ""
+    def tell(events: Iterator[Any]) -> Iterator[Message]:
+        for message in as_messages(events, tab, tab.page_payload, asdict):
+            yield {**message, "html": receipt_html(message["receipt"])} if message["type"] == "receipt" else message
 
-    def tell(event: str) -> str:
-        return f"() => document.querySelector('#{live.elem_id} .zs-live').dispatchEvent(new Event('{event}'))"
+    def plan(values: panel.Values) -> panel.Plan:
+        request = tab.request(tab.form_values(fields, values))
+        options = panel.switches(name for name, box in switches.items() if values[box])
+        return panel.Plan(service.job(workload.name, request, options), tell, tab.whole_file)
 
-    inputs: set[Any] = {*fields.values(), *switches.values()}
-    running = start.click(run, inputs, [live, receipt], api_visibility="private", show_progress="hidden")
-    running.failure(None, js=tell("zs-failed"), api_visibility="private")
-    stop.click(None, js=tell("zs-stop"), cancels=[running], api_visibility="private")
+    panel.wire(live, [*fields.values(), *switches.values()], service, plan)
 
 
 def _switches(tab: Tab) -> dict[str, gr.Checkbox]:
     chosen, inapplicable = tab.presets.use or default_options(tab.workload), tab.workload.inapplicable
     said = {name: f"{EXPLANATIONS[name]} {why}" for name, why in tab.workload.off_by_default.items()}
+    said |= {
+        name: f"{EXPLANATIONS[name]} This server has no GPU, so it cannot engage." for name in gpu_only(tab.workload)
+    }
     said |= {name: f"It {why}." for name, why in inapplicable.items()}
     with gr.Row(elem_classes="zs-switches"):
-        return {
+        boxes = {
             name: gr.Checkbox(
                 getattr(chosen, name) and name not in inapplicable,
                 label=name,
                 info=said.get(name, EXPLANATIONS[name]),
                 interactive=name not in inapplicable,
             )
-            for name in SWITCHES
+            for name in CHOICES
         }
+    for one, other in permutations([boxes["fp8"], boxes["int8"]]):
+        one.input(None, [one, other], other, js="(one, other) => other && !one", api_visibility="private")
+    return boxes

@@ -3,124 +3,110 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import gradio as gr
 
-from optim import SWITCHES, Options
+from optim import CHOICES, SWITCHES
 from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs
 from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
-from zerostream.compare.tables import markdown
 from zerostream.core.events import Status
 from zerostream.core.requests import Request
-from zerostream.frontends.page import views
-from zerostream.frontends.page.files import served
-from zerostream.frontends.page.gpu_call import GpuCall, checking, events
-from zerostream.frontends.page.tab import Fields, Tab
+from zerostream.frontends.page import panel, views
+from zerostream.frontends.page.gpu_call import Gpu
+from zerostream.frontends.page.panel import Values
+from zerostream.frontends.page.tab import Fields, Tab, asset
+from zerostream.serving.remote import as_service
 
 MAX_BUDGET = 120
+ONE_FORMAT = """(names) => {
+  const formats = names.filter((name) => name === "fp8" || name === "int8");
+  return [names.filter((name) => formats.length < 2 || name !== formats[0])];
+}"""
 
 
-def build_compare(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
-    names = _applicable_names(tab)
-    a = gr.CheckboxGroup(names, value=[], label="A")
-    b = gr.CheckboxGroup(names, value=names, label="B")
+def build_compare(tab: Tab, fields: Fields, gpu: Gpu) -> None:
+    a = _switches(tab, [], label="A", elem_classes="zs-arm")
+    b = _switches(tab, SWITCHES, label="B", elem_classes="zs-arm")
     with gr.Row():
         budget = _budget()
         blind = gr.Checkbox(label="Blind", info="Shuffle the two outputs and hide the figures until you ask.")
         how = tab.workload.intelligibility
         scored = gr.Checkbox(label="Intelligibility", info=how, visible=how is not None)
 
-    def job(request: Request, values: dict[Any, Any]) -> Compare:
+    def job(request: Request, values: Values) -> Compare:
         return Compare(
             tab.workload.name,
             request,
-            Options.parse(values[a]),
-            Options.parse(values[b]),
+            panel.switches(values[a]),
+            panel.switches(values[b]),
             values[budget],
             bool(values[scored]),
         )
 
-    def render(report: Any, outputs: Outputs, values: dict[Any, Any]) -> str:
+    def render(report: Any, outputs: Outputs, values: Values) -> dict[str, str]:
         shown = {"A": tab.show(outputs.a), "B": tab.show(outputs.b)}
         if not values[blind]:
-            return views.report_html(report, "Live", views.outputs_html(shown))
+            return {"html": views.report_html(report, "Live", views.outputs_html(shown))}
         order = ["A", "B"] if secrets.randbits(1) else ["B", "A"]
         hidden = views.outputs_html({f"Sample {number}": shown[arm] for number, arm in enumerate(order, 1)})
-        return hidden + views.reveal_html(order, views.report_html(report, "Live"))
+        return {"html": hidden, "withheld": views.reveal_html(order, views.report_html(report, "Live"))}
 
-    _wire("Compare", tab, fields, gpu, {a, b, budget, blind, scored}, job, render)
+    _wire("compare", tab, fields, gpu, {a, b, budget, blind, scored}, job, render)
 
 
-def build_ablate(tab: Tab, fields: Fields, gpu: GpuCall) -> None:
-    names = _applicable_names(tab)
-    switches = gr.CheckboxGroup(
-        names, value=names, label="Switches", info="Each is added alone, and removed from the rest."
-    )
+def build_ablate(tab: Tab, fields: Fields, gpu: Gpu) -> None:
+    switches = _switches(tab, SWITCHES, label="Switches", info="Each is added alone, and removed from the rest.")
     budget = _budget()
 
-    def job(request: Request, values: dict[Any, Any]) -> Ablate:
-        chosen = applicable(Options.parse(values[switches]), tab.workload)
+    def job(request: Request, values: Values) -> Ablate:
+        chosen = applicable(panel.switches(values[switches]), tab.workload)
         return Ablate(tab.workload.name, request, chosen, budget=values[budget])
 
-    _wire("Ablate", tab, fields, gpu, {switches, budget}, job, lambda report, *_: views.report_html(report, "Live"))
+    def render(report: Any, *_: Any) -> dict[str, str]:
+        return {"html": views.report_html(report, "Live")}
 
-
-def downloads(report: Comparison | Ablation | None) -> tuple[gr.DownloadButton, gr.DownloadButton]:
-    """The buttons for a report's JSON and Markdown: to lay out, or as an update."""
-    files: tuple[str | None, ...] = (None, None)
-    if report:
-        files = (
-            served(report.dumps().encode(), f"{report.kind}.json"),
-            served(markdown(report).encode(), f"{report.kind}.md"),
-        )
-    return (
-        gr.DownloadButton("Download JSON", files[0], visible=report is not None, size="sm"),
-        gr.DownloadButton("Download Markdown", files[1], visible=report is not None, size="sm"),
-    )
+    _wire("ablate", tab, fields, gpu, {switches, budget}, job, render)
 
 
 def _wire(
-    verb: str,
+    kind: str,
     tab: Tab,
     fields: Fields,
-    gpu: GpuCall,
+    gpu: Gpu,
     controls: set[Any],
-    make_job: Callable[[Request, dict[Any, Any]], Compare | Ablate],
-    render: Callable[[Any, Any, dict[Any, Any]], str],
+    make_job: Callable[[Request, Values], Compare | Ablate],
+    render: Callable[[Any, Any, Values], dict[str, str]],
 ) -> None:
-    with gr.Row():
-        start = gr.Button(f"Run {'comparison' if verb == 'Compare' else 'ablation'}", variant="primary", scale=3)
-        stop = gr.Button("Stop", scale=1)
-    progress = gr.HTML(apply_default_css=False, elem_id=f"{tab.workload.name}-{verb.lower()}-progress")
-    result = gr.HTML(apply_default_css=False, elem_id=f"{tab.workload.name}-{verb.lower()}")
-    with gr.Row():
-        buttons = downloads(None)
+    if caveat := views.cpu_html(tab.workload):
+        gr.HTML(caveat, apply_default_css=False)
+    verb = f"Run {'comparison' if kind == 'compare' else 'ablation'}"
+    shown = panel.component(f"{tab.workload.name}-{kind}", verb, asset("study.html"), asset("study.js"))
 
-    def run(values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
-        with checking():
-            job = make_job(tab.request({name: values[field] for name, field in fields.items()}), values)
-        yield views.progress_html(Status("Waiting for the GPU…")), "", *downloads(None)
-        outputs, shown, report = None, "", None
-        for event in events(gpu, job):
-            if isinstance(event, Status):
-                yield views.progress_html(event), shown, gr.skip(), gr.skip()
-            elif isinstance(event, Outputs):
-                outputs = event
-            else:
-                report, shown = event, render(event, outputs, values)
-        yield "", shown, *downloads(report)
+    def plan(values: Values) -> panel.Plan:
+        def tell(events: Iterator[Any]) -> Iterator[dict[str, Any]]:
+            outputs = None
+            for event in events:
+                if isinstance(event, Status):
+                    yield {"type": "status", **asdict(event)}
+                elif isinstance(event, Outputs):
+                    outputs = event
+                elif isinstance(event, Comparison | Ablation):
+                    yield {"type": "report", **render(event, outputs, values)}
 
-    inputs = {*fields.values(), *controls}
-    running = start.click(run, inputs, [progress, result, *buttons], api_visibility="private", show_progress="hidden")
-    running.failure(lambda: "", None, progress, api_visibility="private", show_progress="hidden")
-    stop.click(lambda: "", None, progress, cancels=[running], api_visibility="private", show_progress="hidden")
+        return panel.Plan(make_job(tab.request(tab.form_values(fields, values)), values), tell)
+
+    panel.wire(shown, [*fields.values(), *controls], as_service(gpu, {tab.workload.name: tab.workload}), plan)
 
 
-def _applicable_names(tab: Tab) -> list[str]:
-    return [name for name in SWITCHES if name not in tab.workload.inapplicable]
+def _switches(tab: Tab, chosen: Sequence[str], **looks: Any) -> gr.CheckboxGroup:
+    names = [name for name in CHOICES if name not in tab.workload.inapplicable]
+    group = gr.CheckboxGroup(names, value=[name for name in names if name in chosen], **looks)
+    group.input(None, group, group, js=ONE_FORMAT, api_visibility="private")
+    return group
 
 
 def _budget() -> gr.Slider:

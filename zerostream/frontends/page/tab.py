@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from optim import Options, Sampling
 from zerostream.core.errors import RequestError
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
-from zerostream.frontends.page.gpu_call import GpuCall
+from zerostream.frontends.page.gpu_call import Gpu
 
 Fields = dict[str, gr.components.Component]
 """Input components, by the name of the `request` parameter that each one fills."""
@@ -40,8 +40,10 @@ class Tab(ABC):
 
     stylesheet: ClassVar[str | None] = None
     """An asset with rules of its own."""
+    whole_file: Callable[[Iterator[dict[str, Any]]], bytes] | None = None
+    """Makes the download from a run's messages, where the browser cannot."""
 
-    def __init__(self, workload: Workload, presets: Presets, gpu: GpuCall) -> None:
+    def __init__(self, workload: Workload, presets: Presets, gpu: Gpu) -> None:
         self.workload, self.presets, self.gpu = workload, presets, gpu
 
     @property
@@ -54,15 +56,23 @@ class Tab(ABC):
 
     @abstractmethod
     def form(self) -> Fields:
-        """Lay out the inputs and their examples."""
+        """Lay out the inputs and their examples. On a phone the first comes above the output, and the rest below."""
 
     @abstractmethod
     def payload(self, chunks: Sequence[Any]) -> dict[str, Any]:
         """Consecutive chunks as JSON, for the page and the streaming endpoint."""
 
+    def page_payload(self, chunks: Sequence[Any]) -> dict[str, Any]:
+        """Where the page needs more than the endpoint gives."""
+        return self.payload(chunks)
+
     @abstractmethod
     def show(self, output: Any) -> str:
         """A whole output as HTML, for a comparison."""
+
+    def form_values(self, fields: Fields, values: Mapping[Any, Any]) -> dict[str, Any]:
+        """By name, from an event's values by component. Under `"state"` those have what `output.state()` returned."""
+        return {name: values[field] for name, field in fields.items()}
 
     def request(self, values: dict[str, Any]) -> Request:
         """From the form's values. The seed is typed as text, so that it can be left empty."""
@@ -84,6 +94,16 @@ class Tab(ABC):
             "repetition_penalty": gr.Slider(1, 2, defaults.repetition_penalty, step=0.01, label="Repetition penalty"),
             "seed": self.seed_field(),
         }
+
+
+def examples(rows: Mapping[str, list[str]], inputs: list[Any]) -> None:
+    """By label. On a phone they stay with the first input."""
+    if rows:
+        with gr.Column(elem_classes="zs-lead"):
+            labels = list(rows)
+            gr.Examples(
+                list(rows.values()), inputs, example_labels=labels, cache_examples=False, api_visibility="private"
+            )
 
 
 def asset(name: str) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from base64 import b64encode
-from collections.abc import Callable, Sequence
+import inspect
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any
 
@@ -11,13 +12,14 @@ import gradio as gr
 
 from zerostream.core.errors import RequestError
 from zerostream.core.requests import Request
-from zerostream.frontends.page.tab import Fields, Tab
-from zerostream.workloads.video import Video
+from zerostream.frontends.page.files import served_url
+from zerostream.frontends.page.tab import Fields, Tab, examples
+from zerostream.workloads.video import Video, mp4
 from zerostream.workloads.video.engine import VideoChunk
 from zerostream.workloads.video.request import DEFAULT_SECONDS, blocks_for
 
 MAX_SECONDS = 120
-"""The server and the browser both hold a whole stream in memory."""
+"""The browser holds a whole stream in memory."""
 
 EXAMPLES = {
     "Fox": [
@@ -43,7 +45,7 @@ class VideoTab(Tab):
         <video class="zs-screen" aria-label="Generated video" muted playsinline disableremoteplayback></video>
         <div class="zs-controls">
           <button class="zs-play" disabled>Play</button>
-          <span class="zs-clock">0.0 / 0.0 s</span>
+          <span class="zs-clock"></span>
           <a class="zs-download" download="video.mp4" hidden>Download MP4</a>
         </div>"""
     workload: Video
@@ -54,23 +56,21 @@ class VideoTab(Tab):
         def limited(*args: Any, **kwargs: Any) -> Request:
             return _short_enough(self.workload.request(*args, **kwargs))
 
+        limited.__signature__ = inspect.signature(self.workload.request, eval_str=True)  # type: ignore[attr-defined]
         return limited
 
     def form(self) -> Fields:
-        prompt = gr.Textbox(label="Prompt", lines=4, placeholder="What to show. Long, concrete descriptions work best.")
+        hint = "What to show. Long, concrete descriptions work best."
+        prompt = gr.Textbox(label="Prompt", lines=3, max_lines=8, placeholder=hint)
         timeline = gr.Textbox(
             label="Timeline",
             lines=2,
             info="Later prompts, one a line, each after its time in seconds. A cut starts a new scene.",
             placeholder="4: snow begins to fall\n8 cut: a harbour at night",
+            render=False,
         )
-        gr.Examples(
-            list(EXAMPLES.values()),
-            [prompt, timeline],
-            example_labels=list(EXAMPLES),
-            cache_examples=False,
-            api_visibility="private",
-        )
+        examples(EXAMPLES, [prompt, timeline])
+        timeline.render()
         seconds = gr.Slider(1, MAX_SECONDS, DEFAULT_SECONDS, step=1, label="Seconds")
         with gr.Accordion("Decoder and seed", open=False):
             choices = [("TAEHV", "taehv"), ("Wan VAE", "wan")]
@@ -86,9 +86,10 @@ class VideoTab(Tab):
         return {"mp4": b64encode(fragment).decode(), "frames": sum(chunk.frames for chunk in chunks)}
 
     def show(self, output: bytes) -> str:
-        return (
-            f'<video controls loop muted playsinline src="data:video/mp4;base64,{b64encode(output).decode()}"></video>'
-        )
+        return f'<video controls loop muted playsinline src="{served_url(output, "video.mp4")}"></video>'
+
+    def whole_file(self, messages: Iterator[dict[str, Any]]) -> bytes:
+        return mp4.whole(b"".join(b64decode(message["mp4"]) for message in messages if message["type"] == "chunk"))
 
 
 def _short_enough(request: Request) -> Request:

@@ -1,14 +1,15 @@
 // Plays 16-bit chunks as they arrive. Each is scheduled on the audio clock to start exactly where the last one ends.
 const RATE = 24000;
 const CUSHION = 0.15; // seconds of head start, for the jitter between the first few chunks
-const canvas = element.querySelector(".zs-wave");
-const playButton = element.querySelector(".zs-play");
-const clock = element.querySelector(".zs-clock");
-const download = element.querySelector(".zs-download");
+const AHEAD = 20 * RATE; // the audio thread visits every source that waits, so only so much is handed to it
+const PEAKS = 2048; // the most that are kept, so that drawing costs the same at any length
+const canvas = part("wave");
 
 let context = null;
-let chunks = []; // each has its samples, and the index of the first of them in the whole
-let peaks = []; // one for each 10 ms
+let chunks = []; // each has its samples, the index of the first of them in the whole, and its words
+let peaks = [];
+let stride = RATE / 100; // samples to a peak
+let loudest = 0;
 let total = 0; // samples received
 let queued = 0; // samples handed to the audio clock
 let origin = null; // the clock's time, in samples, at which sample 0 plays; null while nothing is scheduled
@@ -16,33 +17,45 @@ let reserve = 0; // samples to gather before going on. It grows each time the mo
 const sources = new Set();
 let playing = false;
 let finished = true;
+let wanted = () => true; // whether this run may start to play by itself
+
+const now = () => context.currentTime * RATE;
+let from = 0; // where the present stretch of playing began
+const heard = () => (origin === null ? queued : Math.max(from, Math.min(queued, Math.floor(now() - origin))));
 
 function wake() {
   context ??= new AudioContext({ sampleRate: RATE });
   context.resume();
 }
-// Browsers allow sound only from a gesture, and the first chunk comes long after the click.
-if (props.autoplay) document.addEventListener("click", wake, { capture: true, once: true });
 
-const now = () => context.currentTime * RATE;
-const heard = () => (origin === null ? queued : Math.max(0, Math.min(queued, Math.floor(now() - origin))));
+function chunkAt(sample) {
+  let [low, high] = [0, chunks.length - 1];
+  while (low < high) {
+    const middle = (low + high + 1) >> 1;
+    if (chunks[middle].start <= sample) low = middle;
+    else high = middle - 1;
+  }
+  return chunks[low];
+}
 
 function schedule() {
   if (!playing || queued === total) return;
   if (origin !== null && origin + queued < now()) [origin, reserve] = [null, Math.max(RATE, 2 * reserve)];
   if (origin === null) {
     if (!finished && total - queued < reserve) return;
-    origin = Math.ceil(now() + CUSHION * RATE) - queued;
+    [origin, from] = [Math.ceil(now() + CUSHION * RATE) - queued, queued];
   }
-  for (const { samples, start } of chunks) {
-    if (start + samples.length <= queued) continue;
-    const rest = Float32Array.from(samples.subarray(queued - start), (sample) => sample / 32768);
+  while (queued < total && queued - heard() < AHEAD) {
+    const { samples, start } = chunkAt(queued);
+    const rest = samples.subarray(queued - start);
     const buffer = context.createBuffer(1, rest.length, RATE);
-    buffer.copyToChannel(rest, 0);
+    const channel = buffer.getChannelData(0);
+    for (let at = 0; at < rest.length; at++) channel[at] = rest[at] / 32768;
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
     source.start((origin + queued) / RATE);
-    source.onended = () => sources.delete(source); // a long text would otherwise hold all its buffers
+    // This is what keeps a background tab playing, where timers and frames stop.
+    source.onended = () => sources.delete(source) && schedule();
     sources.add(source);
     queued += rest.length;
   }
@@ -53,81 +66,119 @@ function play() {
   if (finished && queued === total) queued = 0;
   [playing, reserve] = [true, 0];
   schedule();
-  animate();
+  draw();
+}
+
+function silence() {
+  [queued, origin] = [heard(), null];
+  for (const source of sources) source.stop();
+  sources.clear();
 }
 
 function pause() {
-  [queued, origin, playing] = [heard(), null, false];
-  for (const source of sources) source.stop();
-  sources.clear();
+  silence();
+  playing = false;
   draw();
 }
 
-let frame = 0;
-function animate() {
-  cancelAnimationFrame(frame);
-  if (playing && finished && heard() === total) pause();
+function seek(seconds) {
+  silence();
+  [queued, reserve] = [Math.min(total, Math.round(seconds * RATE)), 0];
+  schedule();
   draw();
-  if (playing) frame = requestAnimationFrame(animate);
 }
+
+function measure(samples) {
+  for (let at = 0; at < samples.length; ) {
+    if (total + at >= PEAKS * stride) {
+      peaks = Array.from({ length: PEAKS / 2 }, (_, index) => Math.max(peaks[2 * index], peaks[2 * index + 1]));
+      stride *= 2;
+    }
+    const index = Math.floor((total + at) / stride);
+    let peak = peaks[index] ?? 0;
+    for (const end = Math.min(samples.length, (index + 1) * stride - total); at < end; at++) {
+      peak = Math.max(peak, Math.abs(samples[at]));
+    }
+    [peaks[index], loudest] = [peak, Math.max(loudest, peak)];
+  }
+}
+
+let timer = null;
+const drawSoon = () => (timer ??= setTimeout(draw, 100));
 
 function draw() {
+  clearTimeout(timer);
+  timer = null;
   const position = heard();
-  const starved = playing && !finished && total > 0 && (origin === null || position === total);
-  playButton.textContent = playing ? "Pause" : "Play";
-  playButton.disabled = total === 0;
-  clock.textContent = `${(position / RATE).toFixed(1)} / ${(total / RATE).toFixed(1)} s${starved ? " · buffering" : ""}`;
+  if (playing && finished && position === total) return pause();
+  const span = Math.max(total, finished ? 1 : 4 * RATE);
+  const starved = playing && !finished && (origin === null || position === total);
+  update({ position: position / RATE, total: total / RATE, span: span / RATE, playing, starved });
+  drawWave(position, span);
+  const said = chunkAt(position)?.words ?? "";
+  if (words.textContent !== said) [words.textContent, words.scrollTop] = [said, 0];
+  if (playing) drawSoon();
+}
 
-  const width = (canvas.width = canvas.clientWidth * devicePixelRatio);
-  const height = (canvas.height = canvas.clientHeight * devicePixelRatio);
-  const pen = canvas.getContext("2d");
+let drawn = "";
+function drawWave(position, span) {
+  const { width, height } = canvas;
   const pitch = 4 * devicePixelRatio;
-  const span = Math.max(peaks.length, finished ? 1 : 400) / (width / pitch);
-  const loudest = peaks.reduce((most, peak) => Math.max(most, peak), 3000);
-  for (let bar = 0; bar * pitch < width; bar++) {
-    const first = Math.floor(bar * span);
-    const peak = Math.max(0, ...peaks.slice(first, Math.max(first + 1, (bar + 1) * span)));
-    const size = Math.max(devicePixelRatio, (peak / loudest) * height);
-    pen.fillStyle = (first * RATE) / 100 < position ? "#14b8a6" : "#94a3b8";
+  const bars = width / pitch;
+  const played = Math.ceil((position / span) * bars);
+  if (drawn === (drawn = [width, height, total, span, played].join())) return;
+  const pen = canvas.getContext("2d");
+  const each = span / stride / bars;
+  pen.clearRect(0, 0, width, height);
+  for (let bar = 0; bar < bars; bar++) {
+    const first = Math.floor(bar * each);
+    const peak = Math.max(0, ...peaks.slice(first, Math.max(first + 1, (bar + 1) * each)));
+    const size = Math.max(devicePixelRatio, (peak / Math.max(3000, loudest)) * height);
+    pen.fillStyle = bar < played ? "#14b8a6" : "#94a3b8";
     pen.fillRect(bar * pitch, (height - size) / 2, pitch * 0.6, size);
   }
 }
 
-// Made here rather than on the server, so that a stream that was stopped can be saved too.
+// Made here rather than on the server, so that it needs no connection.
 function wav() {
-  const words = (...values) => new Uint32Array(values);
-  const format = words(16, 0x00010001, RATE, 2 * RATE, 0x00100002); // PCM, mono, 16 bits
-  const parts = ["RIFF", words(36 + 2 * total), "WAVEfmt ", format, "data", words(2 * total)];
-  return new Blob([...parts, ...chunks.map(({ samples }) => samples)], { type: "audio/wav" });
+  const numbers = (...values) => new Uint32Array(values);
+  const format = numbers(16, 0x00010001, RATE, 2 * RATE, 0x00100002); // PCM, mono, 16 bits
+  const parts = ["RIFF", numbers(36 + 2 * total), "WAVEfmt ", format, "data", numbers(2 * total)];
+  return new Blob([...parts, ...chunks.map(({ blob }) => blob)], { type: "audio/wav" });
 }
 
+const update = transport({ toggle: () => (playing ? pause() : play()), seek, file: wav });
+const words = make("p", { className: "zs-words", dir: "auto" });
+part("controls").after(words);
+
 const output = {
-  reset() {
-    pause();
-    [chunks, peaks, total, queued, finished, download.hidden] = [[], [], 0, 0, false, true];
-    URL.revokeObjectURL(download.href);
-    if (props.autoplay) play();
-    else draw();
-  },
-  add({ pcm, timing_only: noise }) {
-    if (noise && total === 0) pause(); // one model of several may be on random weights
-    const samples = new Int16Array(Uint8Array.from(atob(pcm), (character) => character.charCodeAt(0)).buffer);
-    chunks.push({ samples, start: total });
-    total += samples.length;
-    schedule();
-    for (let at = 0; at < samples.length; at += RATE / 100) {
-      peaks.push(samples.subarray(at, at + RATE / 100).reduce((most, sample) => Math.max(most, Math.abs(sample)), 0));
-    }
+  press: wake, // browsers allow sound only from a gesture, and the first chunk comes long after it
+  reset(run) {
+    silence();
+    [chunks, peaks, stride, loudest, total, queued] = [[], [], RATE / 100, 0, 0, 0];
+    [playing, finished, drawn, wanted] = [false, false, "", () => !run?.stopped && !run?.restored];
     draw();
+  },
+  add({ pcm, timing_only: noise = !props.autoplay, words: said }) {
+    const samples = new Int16Array(decode(pcm).buffer);
+    const first = total === 0;
+    chunks.push({ samples, blob: new Blob([samples]), start: total, words: said });
+    measure(samples);
+    total += samples.length;
+    if (first && !noise && wanted()) play();
+    schedule();
+    drawSoon();
   },
   finish() {
     finished = true;
     schedule();
-    [download.href, download.hidden] = [URL.createObjectURL(wav()), total === 0];
     draw();
   },
   pause,
 };
 
-playButton.addEventListener("click", () => (playing ? pause() : play()));
-new ResizeObserver(draw).observe(canvas);
+new ResizeObserver(() => {
+  [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+  drawn = "";
+  draw();
+}).observe(canvas);

@@ -1,57 +1,72 @@
 // Feeds a stream's messages to `output`, which the workload's own script defines, and keeps the figures current.
-const live = element.querySelector(".zs-live");
-const show = (name, text) => (live.querySelector(`.zs-${name}`).textContent = text);
+const live = part("live");
+const show = (name, text) => (part(name).textContent = text);
 const duration = (ms) => (ms >= 1000 ? `${(ms / 1000).toFixed(1)} s` : `${Math.round(ms)} ms`);
-let run = null;
-let handled = 0;
-let running = false;
+const receiptBox = () => document.getElementById(`${props.workload}-receipt`);
+let streaming = "Streaming…";
 
 function showProgress(steps, ms) {
   const rate = (steps / ms) * 1000;
-  show("made", `${steps} ${props.step_name}${steps === 1 ? "" : "s"}`);
-  if (props.step_seconds) show("speed", `${(rate * props.step_seconds).toPrecision(3)}× real time`);
+  show("made", `${steps.toLocaleString("en")} ${props.step_name}${steps === 1 ? "" : "s"}`);
+  if (!steps) return;
+  if (props.step_seconds) show("speed", `${Number((rate * props.step_seconds).toPrecision(3))}× real time`);
   else show("speed", `${rate.toFixed(rate < 100 ? 1 : 0)} ${props.step_name}s/s`);
 }
 
-function end(status) {
-  if (!running) return;
-  running = false;
-  output.finish();
-  show("status", status);
+function clearFigures() {
+  for (const name of ["first", "speed", "made", "setup"]) show(name, "–");
+  receiptBox()?.replaceChildren();
 }
 
-const handlers = {
-  status: ({ message }) => show("status", message),
-  chunk(chunk) {
-    if (live.querySelector(".zs-first").textContent === "–") show("first", duration(chunk.elapsed_ms));
-    showProgress(chunk.steps, chunk.elapsed_ms);
-    show("status", chunk.status ?? "Streaming…");
-    output.add(chunk);
+// For an output that the user has cleared.
+function forget() {
+  clearFigures();
+  remember("run", null);
+}
+
+panel({
+  press: () => output.press?.(),
+  state: () => output.state?.(),
+  halt: () => output.pause?.(),
+  accept: () => (streaming = "Streaming…"),
+  reset(run) {
+    clearFigures();
+    output.reset(run);
   },
-  receipt({ receipt }) {
+  // The GPU is far ahead of the listener, so its place in the text is given only as a share.
+  status({ message, done }) {
+    return done === null ? message : (streaming = `Streaming… ${Math.floor(100 * done)}% made`);
+  },
+  chunk(chunk) {
+    if (part("first").textContent === "–") show("first", duration(chunk.elapsed_ms));
+    showProgress(chunk.steps, chunk.elapsed_ms);
+    output.add(chunk);
+    return chunk.status ?? streaming;
+  },
+  receipt({ receipt, html }, run) {
+    run.outcome = receipt.stop_reason === "cancelled" ? "stopped" : "done";
     showProgress(receipt.steps, receipt.run_ms);
     show("setup", duration(receipt.setup_ms));
-    end("Done.");
+    receiptBox().innerHTML = html;
   },
-};
-
-watch("value", () => {
-  const { run: current, count, messages } = props.value ?? {};
-  if (!messages) return;
-  if (current !== run) {
-    [run, handled, running] = [current, 0, true];
-    for (const name of ["first", "speed", "made", "setup"]) show(name, "–");
-    output.reset();
-  }
-  for (; running && handled < count; handled++) {
-    const message = messages[`m${handled}`];
-    if (message) handlers[message.type](message);
-    else end("This page fell too far behind the stream, and the output ends early. Run it again with the page in view.");
-  }
+  finish: () => output.finish(),
 });
 
-live.addEventListener("zs-failed", () => end("Failed."));
-live.addEventListener("zs-stop", () => {
-  output.pause?.();
-  end("Stopped.");
+// The tab's typed text outlasts a reload, and Ctrl+Enter in it presses the main button of the panel in view.
+const workspace = element.closest(".zs-workspace");
+const boxes = () => [...workspace.querySelectorAll(".zs-form textarea")].filter((box) => !box.closest(".zs-transient"));
+const labelOf = (box) => box.closest("label")?.querySelector("[data-testid=block-info]")?.textContent;
+const typed = remember("typed") ?? {};
+window.addEventListener("pagehide", () => {
+  remember("typed", Object.fromEntries(boxes().map((box) => [labelOf(box), box.value])));
+});
+for (const box of boxes()) {
+  if (box.value || !typed[labelOf(box)]) continue;
+  box.value = typed[labelOf(box)];
+  box.dispatchEvent(new Event("input", { bubbles: true }));
+}
+workspace.querySelector(".zs-form").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  [...workspace.querySelectorAll(".zs-start")].find((button) => button.offsetParent)?.click();
 });

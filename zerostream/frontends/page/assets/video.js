@@ -1,30 +1,41 @@
-// Plays MP4 fragments as they arrive. They all go into one media source, so the browser's own clock paces the frames,
-// and a late fragment only holds the picture where it is.
+// Plays MP4 fragments as they arrive. They go into one media source, so the browser's own clock paces the frames, and a
+// late fragment only holds the picture where it is. That source has little room, so it gets only what is about to play.
 const TYPE = 'video/mp4; codecs="avc1.64001f"';
+const FPS = 16;
+const AHEAD = 15; // seconds
+const KEY_FRAMES = 4; // seconds within which there is always one
 const Source = window.MediaSource ?? window.ManagedMediaSource;
-const screen = element.querySelector(".zs-screen");
-const playButton = element.querySelector(".zs-play");
-const clock = element.querySelector(".zs-clock");
-const download = element.querySelector(".zs-download");
+const screen = part("screen");
 
+let run = null;
 let source = null;
 let buffer = null;
-let fragments = [];
-let appended = 0;
+let fragments = []; // each has its bytes, and the time at which it starts
+let total = 0; // seconds received
+let next = 0; // the fragment to append
 let playing = false; // what the user wants; the element also pauses to gather its reserve
 let reserve = 0; // seconds to gather before going on. It grows each time the model falls behind.
 let finished = true;
 
-const received = () => (screen.buffered.length ? screen.buffered.end(screen.buffered.length - 1) : 0);
+function feed() {
+  if (!buffer || buffer.updating || source.readyState === "closed") return;
+  if (next < fragments.length) {
+    if (fragments[next].start > screen.currentTime + AHEAD) return;
+    try {
+      buffer.appendBuffer(fragments[next].bytes);
+      next++;
+    } catch (error) {
+      if (error.name !== "QuotaExceededError") throw error; // there will be room once more has played
+    }
+  } else if (finished && next && source.readyState === "open") source.endOfStream();
+}
 
 function advance() {
-  if (buffer && !buffer.updating && source.readyState === "open") {
-    if (appended < fragments.length) buffer.appendBuffer(fragments[appended++]);
-    else if (finished && appended) source.endOfStream();
-  }
-  const ahead = received() - screen.currentTime;
-  if (playing && screen.paused && ahead > 0 && (finished || ahead >= reserve)) screen.play().catch(refused);
-  draw();
+  feed();
+  const ahead = total - screen.currentTime;
+  if (playing && screen.paused && !screen.ended && ahead > 0 && (finished || ahead >= reserve)) screen.play().catch(refused);
+  const position = screen.ended ? total : Math.min(total, screen.currentTime);
+  update({ position, total, playing, starved: playing && !finished && screen.paused });
 }
 
 function refused(error) {
@@ -32,7 +43,7 @@ function refused(error) {
 }
 
 function play() {
-  if (screen.ended) screen.currentTime = 0;
+  if (screen.ended) seek(0);
   [playing, reserve] = [true, 0];
   advance();
 }
@@ -40,52 +51,65 @@ function play() {
 function pause() {
   playing = false;
   screen.pause();
-  draw();
+  advance();
 }
 
-function draw() {
-  const starved = playing && !finished && screen.paused && received() > 0;
-  playButton.textContent = playing ? "Pause" : "Play";
-  playButton.disabled = received() === 0;
-  clock.textContent = `${screen.currentTime.toFixed(1)} / ${received().toFixed(1)} s${starved ? " · buffering" : ""}`;
+function seek(seconds) {
+  if (!screen.readyState) return;
+  next = Math.max(0, fragments.findLastIndex(({ start }) => start <= seconds - KEY_FRAMES));
+  [screen.currentTime, reserve] = [seconds, 0];
+  advance();
 }
+
+// The server adds the index. Without a connection there are still the fragments, which are an MP4 too.
+async function mp4() {
+  const arrived = fragments.map(({ bytes }) => bytes);
+  try {
+    const response = await fetch(`${run.url}/file`);
+    if (response.ok) return await response.blob();
+  } catch {}
+  part("status").textContent = "The server could not add an index, so some players will not seek in this MP4.";
+  return new Blob(arrived, { type: "video/mp4" });
+}
+
+const update = transport({ toggle: () => (playing ? pause() : play()), seek, file: mp4 });
 
 const output = {
-  reset() {
-    for (const url of [screen.src, download.href]) URL.revokeObjectURL(url);
-    [buffer, fragments, appended, playing, reserve, finished, download.hidden] = [null, [], 0, true, 0, false, true];
+  reset(begun) {
+    URL.revokeObjectURL(screen.src);
+    [run, buffer, fragments, total, next, reserve, finished] = [begun, null, [], 0, 0, 0, false];
+    playing = props.autoplay && !run.stopped && !run.restored;
     const opening = (source = new Source());
     const open = () => {
       if (source !== opening) return;
       buffer = source.addSourceBuffer(TYPE);
+      source.duration = 24 * 3600; // until the end is known: otherwise only what is buffered could be sought
       buffer.addEventListener("updateend", advance);
       advance();
     };
     source.addEventListener("sourceopen", open, { once: true });
     screen.src = URL.createObjectURL(source);
-    draw();
+    advance();
   },
-  add({ mp4 }) {
-    fragments.push(Uint8Array.from(atob(mp4), (character) => character.charCodeAt(0)));
+  add({ mp4, frames }) {
+    fragments.push({ bytes: decode(mp4), start: total });
+    total += frames / FPS;
     advance();
   },
   finish() {
     finished = true;
     if (!fragments.length) playing = false;
-    // Made here rather than on the server, so that a stream that was stopped can be saved too.
-    download.href = URL.createObjectURL(new Blob(fragments, { type: "video/mp4" }));
-    download.hidden = !fragments.length;
     advance();
   },
   pause,
 };
 
 screen.addEventListener("waiting", () => {
-  if (finished || screen.currentTime === 0) return;
+  if (finished || screen.seeking || screen.currentTime === 0 || next < fragments.length) return;
   reserve = Math.min(6, Math.max(1, 2 * reserve));
   screen.pause();
   advance();
 });
-screen.addEventListener("timeupdate", draw);
+screen.addEventListener("timeupdate", advance);
 screen.addEventListener("ended", pause);
-playButton.addEventListener("click", () => (playing ? pause() : play()));
+advance();

@@ -1,0 +1,174 @@
+"""The page in Chromium, fed by engine doubles at the H100's pace. It needs no GPU, and takes about five minutes.
+
+python -m benchmarks.page
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import time
+from datetime import date
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from playwright.sync_api import Browser, Page, sync_playwright
+
+from benchmarks.doubles import SpeechDouble, VideoDouble
+from benchmarks.work import SCENE, SENTENCE
+from zerostream.frontends.page import launch
+from zerostream.serving.catalogue import Catalogue
+from zerostream.serving.service import Service
+
+RESULTS = Path(__file__).parent / "results" / "page.json"
+REAL_TIME = {"speech": 48.8, "video": 51.9 / 16}
+"""The H100's, from race.json and video.json."""
+SIZES = {"speech": 20_000, "video": 120}
+"""Characters and seconds: the most that the page takes."""
+LIMITS = {"longest_task_cpu_ms": 200, "stop_engine_ms": 500, "stop_page_ms": 500, "gaps": 0, "work_ratio": 13}
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+WATCH = """
+window.scheduled = [];
+window.stalls = 0;
+const start = AudioBufferSourceNode.prototype.start;
+AudioBufferSourceNode.prototype.start = function (when) {
+  const { currentTime: now, state } = this.context;
+  window.scheduled.push({ when, now, state, seconds: this.buffer.duration });
+  return start.call(this, when);
+};
+document.addEventListener("waiting", ({ target }) => (window.stalls += target.currentTime > 0), true);"""
+
+
+def gaps(page: Page) -> int:
+    """Sound that was scheduled late or apart from what came before it, and pictures that were waited for."""
+    sounds = page.evaluate("window.scheduled")
+    apart = sum(abs(b["when"] - a["when"] - a["seconds"]) > 1e-6 for a, b in pairwise(sounds))
+    return apart + sum(sound["when"] < sound["now"] for sound in sounds) + page.evaluate("window.stalls")
+
+
+def visit(browser: Browser, url: str, name: str, size: int) -> Page:
+    page = browser.new_page(viewport={"width": 1280, "height": 720})
+    page.set_default_timeout(300_000)
+    page.route(lambda to: not to.startswith((url, "blob:", "data:")), lambda route: route.abort())
+    page.add_init_script(WATCH)
+    page.goto(url)
+    page.get_by_role("tab", name=name.title(), exact=True).click()
+    if name == "speech":
+        page.get_by_role("textbox", name="Text", exact=True).fill((f"{SENTENCE} " * size)[:size])
+    else:
+        page.get_by_role("textbox", name="Prompt", exact=True).fill(SCENE)
+        page.get_by_label("number input for Seconds").fill(str(size))
+    page.wait_for_timeout(2000)
+    return page
+
+
+def begin(page: Page, name: str) -> None:
+    page.locator(f"#{name}-live .zs-start").click()
+    page.locator(f"#{name}-live .zs-play").click()  # noise does not play by itself
+
+
+def until(page: Page, name: str, status: str) -> None:
+    """Playwright's own waiting polls in the page, which would count as its work."""
+    page.locator(f"#{name}-live .zs-status").evaluate(
+        """(line, status) => new Promise((resolve) => {
+          const check = () => new RegExp(status).test(line.textContent) && resolve();
+          new MutationObserver(check).observe(line, { childList: true });
+          check();
+        })""",
+        status,
+    )
+
+
+def longest_task(trace: bytes) -> dict[str, float]:
+    events = json.loads(trace)["traceEvents"]
+    main = {(each["pid"], each["tid"]) for each in events if each.get("args", {}).get("name") == "CrRendererMain"}
+    tasks = [each for each in events if each["name"] == "RunTask" and (each["pid"], each["tid"]) in main]
+    return {
+        "longest_task_cpu_ms": round(max(task.get("tdur", 0) for task in tasks) / 1e3, 1),
+        "longest_task_wall_ms": round(max(task.get("dur", 0) for task in tasks) / 1e3, 1),
+    }
+
+
+def whole(browser: Browser, url: str, name: str, size: int) -> dict[str, Any]:
+    """Work is the main thread's CPU time from the press to the receipt. Video then plays to its end."""
+    page = visit(browser, url, name, size)
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def work() -> float:
+        return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "TaskDuration")
+
+    browser.start_tracing(page=page, categories=["disabled-by-default-devtools.timeline"])
+    before, start = work(), time.monotonic()
+    begin(page, name)
+    until(page, name, "Done|Failed")
+    spent, seconds = work() - before, time.monotonic() - start
+    if name == "video":
+        page.wait_for_function("document.querySelector('.zs-screen').ended", polling=1000)
+    played, length = page.locator(f"#{name}-live .zs-seek").evaluate("bar => [Number(bar.value), Number(bar.max)]")
+    found = gaps(page)
+    with page.expect_download() as saving:
+        page.locator(f"#{name}-live .zs-download").click()
+    row = {
+        "output_seconds": round(length, 1),
+        "megabits_a_second": round(saving.value.path().stat().st_size * 8 / 1e6 / length, 2),
+        "delivered_in_seconds": round(seconds, 1),
+        "played_seconds": round(played, 1),
+        "gaps": found,
+        "work_ms": round(spent * 1e3),
+        **longest_task(browser.stop_tracing()),
+    }
+    page.close()
+    return row
+
+
+def stopping(browser: Browser, url: str, name: str, size: int, double: Any, after: float) -> dict[str, float]:
+    """From the click until the engine is free, and until the page has the receipt."""
+    page = visit(browser, url, name, size)
+    begin(page, name)
+    page.locator(f"#{name}-live .zs-stop").hover()
+    page.wait_for_timeout(after * 1e3)
+    page.mouse.down()
+    start = time.monotonic()
+    page.mouse.up()
+    until(page, name, "Stopped|Done|Failed")
+    shown = time.monotonic()
+    if "cancelled" not in page.locator(f"#{name}-receipt").inner_text():
+        raise SystemExit("The run ended before Stop was pressed.")
+    page.close()
+    return {
+        "stop_engine_ms": round((double.pace.ended[-1] - start) * 1e3),
+        "stop_page_ms": round((shown - start) * 1e3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=list(SIZES))
+    parser.add_argument("--out", type=Path, default=RESULTS)
+    args = parser.parse_args()
+    doubles: dict[str, Any] = {"speech": SpeechDouble(REAL_TIME["speech"]), "video": VideoDouble(REAL_TIME["video"])}
+    load, rows = os.getloadavg()[0], []
+    app = launch(Catalogue(doubles), Service(doubles), prevent_thread_lock=True, quiet=True)
+    url = str(app.local_url)
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        for name in [args.only] if args.only else SIZES:
+            tenth, full = (whole(browser, url, name, size) for size in (SIZES[name] // 10, SIZES[name]))
+            late = 0.8 * full["output_seconds"] / REAL_TIME[name]
+            row = {"workload": name, "size": SIZES[name], "real_time": round(REAL_TIME[name], 2), **full}
+            row |= stopping(browser, url, name, SIZES[name], doubles[name], late)
+            rows.append({**row, "work_ratio": round(full["work_ms"] / tenth["work_ms"], 1), "tenth": tenth})
+            print(json.dumps(rows[-1]), flush=True)
+        about = {"chromium": browser.version, "cores": os.cpu_count(), "load_before": round(load, 1)}
+    app.close()
+    args.out.write_text(json.dumps({**about, "date": date.today().isoformat(), "rows": rows}, indent=1) + "\n")
+    if over := [f"{row['workload']} {key}" for row in rows for key, most in LIMITS.items() if row[key] > most]:
+        raise SystemExit(f"Over the limit: {', '.join(over)}.")
+
+
+if __name__ == "__main__":
+    main()
