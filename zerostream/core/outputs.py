@@ -48,6 +48,12 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         written.append(path)
 
 
+def model_folders(models: str | None) -> list[Path]:
+    """The checkpoints on disk that a `--model` names, which are inputs too."""
+    named = (Path(os.path.expanduser(name)) for name in {models, *models.split(",")} if name) if models else ()
+    return [folder for folder in named if os.path.isfile(folder / "config.json")]
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report the system's errors in one line."""

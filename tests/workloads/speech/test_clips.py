@@ -6,7 +6,7 @@ import pytest
 
 from tests.workloads.speech.recordings import AUSTEN, save
 from zerostream.core.errors import RequestError
-from zerostream.workloads.speech.cloning import clip
+from zerostream.workloads import recordings
 from zerostream.workloads.speech.cloning.clip import read_clip
 
 pytest.importorskip("av")
@@ -82,12 +82,14 @@ def test_a_playlist_is_not_followed(clean, tmp_path, monkeypatch):
 
 
 def test_a_huge_file_is_refused_after_little_more_than_the_limit(tmp_path, monkeypatch):
-    size, decode, decoded = 500_000_000, clip._decode, []
+    size, decode, decoded = 500_000_000, recordings._decode, []
     with (tmp_path / "huge.wav").open("wb") as file:
         header = (b"RIFF", size + 36, b"WAVEfmt ", 16, 1, 1, 24_000, 48_000, 2, 16, b"data", size)
         file.write(struct.pack("<4sI8sIHHIIHH4sI", *header))
         file.truncate(size + 44)
-    monkeypatch.setattr(clip, "_decode", lambda file: (decoded.append(part.shape[1]) or part for part in decode(file)))
+    monkeypatch.setattr(
+        recordings, "_decode", lambda *given: (decoded.append(part.shape[1]) or part for part in decode(*given))
+    )
     assert "too long" in refusal(tmp_path / "huge.wav")
     assert 30 < sum(decoded) / 24_000 < 32
 

@@ -38,13 +38,14 @@ def test_files_as_people_save_them_give_the_same_segments_of_whole_sentences(tmp
     assert all(segment.text[-1] in ".?!。？！" and not segment.text.endswith("Dr.") for segment in clean)
     for width in (19, 72):
         lines = textwrap.wrap(text, width)
-        for ending in ("\n", "\r\n", "\r", " \r\n\r\n\t"):
+        for ending in ("\n", "\r\n", "\r", " \r\n\t"):
             assert segments(tmp_path, (ending + ending.join(lines) + ending).encode("utf-8-sig")) == clean
 
 
-def test_layout_does_not_count_towards_the_limit(tmp_path):
+def test_layout_does_not_count_towards_the_limit():
     text = (ENGLISH * 300)[:20_000]
-    assert " ".join(each.text for each in segments(tmp_path, text.replace(" ", "\r\n").encode())) == text.strip()
+    found = Router("seeded-tiny").request(text.replace(" ", "\r\n")).segments
+    assert " ".join(each.text for each in found) == text.strip()
 
 
 @pytest.mark.parametrize(
@@ -54,8 +55,8 @@ def test_layout_does_not_count_towards_the_limit(tmp_path):
         ("Hello".encode("utf-16"), "not UTF-8"),
         ("Hello".encode("utf-16-le"), "not UTF-8"),
         (b"\xef\xbb\xbf\r\n", "text is empty"),
-        (b"word " * 5000, "24,999 characters, and the limit is 20,000"),
-        (b"word " * 300_000, "too large"),
+        (b"word " * 900_000, "4,499,999 characters, and the limit is 4,000,000"),
+        (b"word " * 4_000_001, "too large"),
     ],
     ids=range(6),
 )

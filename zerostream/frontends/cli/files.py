@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from zerostream.core.outputs import check_outputs, check_suffix, write_file
+from zerostream.core.outputs import check_outputs, check_suffix, model_folders, write_file
 from zerostream.workloads.registry import WORKLOADS
 from zerostream.workloads.speech.narration import audio_files
 
@@ -54,6 +54,4 @@ def _inputs(args: Namespace) -> Iterator[Path]:
             yield from (path for each in value for path in paths(each))
 
     yield from paths([value for name, value in vars(args).items() if name not in OUTPUTS])
-    for model in filter(None, [args.model, *(args.model or "").split(",")]):
-        if (Path(model).expanduser() / "config.json").is_file():
-            yield Path(model).expanduser()
+    yield from model_folders(args.model)

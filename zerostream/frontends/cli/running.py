@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
-from zerostream.core.errors import RequestError
 from zerostream.core.events import Status
 from zerostream.core.progress import say
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
+from zerostream.frontends.cli.files import arms, check_files
+from zerostream.frontends.cli.files import write as write
 from zerostream.serving.jobs import Job
 from zerostream.serving.packages import open_store
 from zerostream.serving.service import Service
@@ -22,9 +21,7 @@ from zerostream.workloads.registry import WORKLOADS
 
 def prepare(args: Namespace) -> tuple[Workload, Request]:
     """Check everything that can be checked before the weights are read."""
-    for path in (args.out, getattr(args, "report", None)):
-        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-            raise RequestError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
+    check_files(args, arms(args.out) if args.command == "compare" else None)
     spec = WORKLOADS[args.workload]
     workload = spec.open(args.model)
     return workload, spec.request(workload, args)
@@ -41,10 +38,3 @@ def results(workload: Workload, job: Job, args: Namespace) -> Iterator[Any]:
             elif event.message not in said:
                 said.add(event.message)
                 say(event.message)
-
-
-def write(path: Path, content: str | bytes) -> None:
-    try:
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-    except OSError as error:
-        raise RequestError(f"Cannot write {path}: {error.strerror}.") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,10 @@ from zerostream.core.events import Delivery
 from zerostream.core.progress import say
 from zerostream.core.receipt import Receipt
 from zerostream.core.workload import Workload
+from zerostream.frontends.cli import narrate
+from zerostream.frontends.cli.files import write
 from zerostream.frontends.cli.flags import Add, use_flag, workload_command
-from zerostream.frontends.cli.running import prepare, results, write
+from zerostream.frontends.cli.running import prepare, results
 from zerostream.serving.jobs import Stream
 from zerostream.serving.runner import default_options
 from zerostream.workloads.registry import WORKLOADS
@@ -22,7 +25,9 @@ from zerostream.workloads.registry import WORKLOADS
 def add_commands(add: Add) -> None:
     for name, spec in WORKLOADS.items():
         command = workload_command(add, name, spec.purpose)
-        if spec.file:
+        if name == "speech":
+            narrate.add_flags(command)
+        elif spec.file:
             command.add_argument("--out", type=Path, required=True, metavar=spec.file, help="the file to write")
         command.set_defaults(run=stream)
         use_flag(command)
@@ -30,6 +35,19 @@ def add_commands(add: Add) -> None:
 
 
 def stream(args: Namespace) -> None:
+    if not (ran := narrate.speak(args) if args.workload == "speech" else _run(args)):
+        return
+    workload, receipt = ran
+    piped = args.out == narrate.PIPE
+    if args.json:
+        print(json.dumps(receipt.to_json()), file=sys.stderr if piped else sys.stdout)
+        return
+    if not piped:
+        print(args.out or "", flush=True)
+    say(*_describe(receipt, workload))
+
+
+def _run(args: Namespace) -> tuple[Workload, Receipt]:
     workload, request = prepare(args)
     chunks = []
     options = args.use or default_options(workload)
@@ -38,15 +56,9 @@ def stream(args: Namespace) -> None:
             chunks.append(event.chunk)
             if not (args.out or args.json):
                 print(workload.join([event.chunk]), end="", flush=True)
-        else:
-            receipt: Receipt = event
     if args.out:
         write(args.out, workload.join(chunks))
-    if args.json:
-        print(json.dumps(receipt.to_json()))
-    else:
-        print(args.out or "", flush=True)
-        say(*_describe(receipt, workload))
+    return workload, event
 
 
 def _describe(receipt: Receipt, workload: Workload) -> Iterator[str]:

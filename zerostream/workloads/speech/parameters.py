@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from zerostream.core.parameters import Parameters, parameter, path_parameter, sampling_parameter, seed_parameter
 from zerostream.workloads.speech.cloning.clip import FORMATS, MAX_SECONDS, MIN_SECONDS
 from zerostream.workloads.speech.cloning.voice import Voice
 from zerostream.workloads.speech.config import LANGUAGES, SPEAKERS
+from zerostream.workloads.speech.documents import READERS
 from zerostream.workloads.speech.text import MAX_CHARACTERS
 
 DEFAULT_SPEAKER = "aiden"
@@ -38,7 +40,7 @@ class SpeechParameters(Parameters):
     model: str | None = parameter(
         "One of the models on offer, such as 1.7B-Base. The default is the first that fits.", limit=MAX_NAME, flag=False
     )
-    file: Path | None = parameter("A UTF-8 text file to say in place of the text.", metavar="F.txt")
+    file: Path | None = parameter(f"A document to say in place of the text: {', '.join(READERS)}.", metavar="FILE")
     reference: Path | None = parameter(
         f"Clone the voice, if you have the right to, in {RECORDING}.", what="recording", metavar="FILE"
     )
@@ -46,3 +48,9 @@ class SpeechParameters(Parameters):
     voice: Path | Voice | None = parameter("A saved voice, in place of a recording.", metavar="F.safetensors")
     stream_text: bool = parameter("Feed the text a token a frame, not all of it first.", False)
     path: str = path_parameter()
+    # Only the speech command has flags for these: a comparison would not use them.
+    speed: float = parameter("The pace, from 0.25 to 4, at the same pitch.", 1.0, kw_only=True, flag=False)
+    cast: dict[str, Any] | str | None = parameter(
+        "A preset voice for the lines that begin with each name, as in ANNA=serena.", kw_only=True, flag=False
+    )
+    say: dict[str, str] | str | None = parameter("Pronunciations, as in Mott=Mot.", kw_only=True, flag=False)

@@ -17,11 +17,23 @@ from zerostream.core.parameters import OPEN
 from zerostream.workloads.speech.cloning.clip import read_clip
 from zerostream.workloads.speech.cloning.voice import MAX_TRANSCRIPT_CHARACTERS, Voice, read_voice
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET, SEEDED, SpeechConfig
+from zerostream.workloads.speech.documents import MAX_DOCUMENT_CHARACTERS
+from zerostream.workloads.speech.incoming import split_as_it_comes
 from zerostream.workloads.speech.loader import FAMILY, REVISIONS
+from zerostream.workloads.speech.narration.jobs import Narration, Paced
+from zerostream.workloads.speech.narration.request import (
+    NarrationRequest,
+    PacedRequest,
+    converted,
+    language_of,
+    read_roles,
+    script_for,
+)
+from zerostream.workloads.speech.narration.script import Script, plain_script
 from zerostream.workloads.speech.parameters import SpeechParameters
-from zerostream.workloads.speech.request import MAX_INSTRUCTION_CHARACTERS, SpeechRequest
+from zerostream.workloads.speech.request import MAX_INSTRUCTION_CHARACTERS, SpeechRequest, checked_name
 from zerostream.workloads.speech.shared_codec import Codecs
-from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, read_text
+from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, split
 from zerostream.workloads.speech.workload import Speech, SpeechWorkload
 
 AUTO = "auto"
@@ -42,6 +54,7 @@ class Router(SpeechWorkload):
         self.names = list(dict.fromkeys(name for entry in entries for name in SETS.get(entry, [entry])))
         self.causes: dict[str, str] = {}
         """For each model that runs on seeded weights as it could not be downloaded, why not."""
+        self.max_document = MAX_DOCUMENT_CHARACTERS
         self._codecs, self._opened, self._opening = Codecs(), dict[str, Speech](), threading.Lock()
 
     @classmethod
@@ -75,31 +88,73 @@ class Router(SpeechWorkload):
 
     def choose(self, model: str | None, mode: str, instructed: bool = False, voice: Voice | None = None) -> Speech:
         """`model` is a label. With no fitting model the nearest is returned, and its own check says what is wrong."""
+        return self.open(self._name(model, mode, instructed, voice))
+
+    def _name(self, model: str | None, mode: str, instructed: bool = False, voice: Voice | None = None) -> str:
         if model:
             labels = {self.label(name).lower(): name for name in self.names}
             if (name := labels.get(str(model).removeprefix(FAMILY).lower())) is None:
                 known = ", ".join(map(self.label, self.names))
                 raise RequestError(f"Unknown model {str(model)[:40]!r}: choose from {known}.")
-            return self.open(name)
+            return name
 
         def misfit(name: str) -> tuple[bool, ...]:
             config = self._config(name)
             wrong_size = voice is not None and len(voice.embedding) != config.talker.width
             return config.mode != mode, wrong_size, instructed and not config.takes_instructions
 
-        return self.open(min(self.names, key=misfit))
+        return min(self.names, key=misfit)
 
     def _config(self, name: str) -> SpeechConfig:
         """What a published model can do is known without downloading it."""
         return SEEDED[stand_in(name)] if name in REVISIONS and name not in self._opened else self.open(name).config
 
     def check(self, given: SpeechParameters) -> SpeechRequest:
-        """Read the files, choose the model and load it: here, so that no GPU time goes on a download."""
+        """Read the files, choose the models and load them: here, so that no GPU time goes on a download."""
+        script, plain = script_for(given, self.max_document), replace(given, file=None, speed=1.0, cast=None, say=None)
+        if script is None:
+            request = self._check_voice(plain)
+            self.serving(request).load()
+            return request if given.speed == 1 else converted(request, PacedRequest, speed=given.speed)
+        roles, plain = read_roles(given.cast), replace(plain, text="Ah.")
+        voices: dict[str | None, SpeechRequest] = {None: (narrator := self._check_voice(plain))}
+        unvoiced = replace(plain, speaker=None, instruct=None, reference=None, reference_text=None, voice=None)
+        presets = speech if (speech := self.serving(narrator)).config.mode == PRESET else None  # one model, one batch
+        for name, role in roles.items():
+            if isinstance(role, str):
+                voices[name] = (presets or self.choose(None, PRESET)).check(replace(unvoiced, speaker=role))
+            else:
+                voices[name] = self.choose(None, CLONE, voice=role).check(replace(unvoiced, voice=role))
+        heard = {None, *(line.speaker for line in script.lines)}
+        voices = {name: voice for name, voice in voices.items() if name in heard}
+        for each in voices.values():
+            self.serving(each).load()
+        encoders = {name: self.serving(voice).encode for name, voice in voices.items()}
+        return NarrationRequest.of(script, voices, encoders, given.max_frames)
+
+    def rehearse(self, given: SpeechParameters) -> Script:
+        """What would be said. It reads no weights, and so checks only the voices' names and files."""
+        script = script_for(given, self.max_document)
+        for role in (given.speaker, *read_roles(given.cast).values()):
+            if isinstance(role, str):
+                checked_name(role, self._config(self._name(given.model, PRESET)).speakers, "speaker")
+        if given.language:
+            checked_name(given.language, {"auto": None, **self._config(self.names[0]).languages}, "language")
+        if script is None:
+            words = checked_words(given.text, "text", MAX_CHARACTERS)
+            texts = split_as_it_comes(words) if given.stream_text else split(words, language_of(given))
+            return plain_script(texts, given.speed)
+        return script
+
+    def job(self, request: SpeechRequest, options: Options) -> Narration | Paced | None:
+        if isinstance(request, NarrationRequest):
+            return Narration(self.name, request, options)
+        return Paced(self.name, request, options) if isinstance(request, PacedRequest) else None
+
+    def _check_voice(self, given: SpeechParameters) -> SpeechRequest:
         text, reference, reference_text, voice = given.text, given.reference, given.reference_text, given.voice
-        if given.file and text:
-            raise RequestError("Give a text or a text file, not both.")
         if cast(object, text) is not OPEN:
-            text = checked_words(read_text(given.file) if given.file else text, "text", MAX_CHARACTERS)
+            text = checked_words(text, "text", MAX_CHARACTERS)
         for words, what, limit in (
             (given.instruct, "instruction", MAX_INSTRUCTION_CHARACTERS),
             (reference_text, "transcript", MAX_TRANSCRIPT_CHARACTERS),
@@ -119,9 +174,7 @@ class Router(SpeechWorkload):
         speech = self.choose(given.model, mode, instructed, cloned)
         if samples is not None:
             cloned = speech.clone(samples, reference_text)
-        request = speech.check(replace(given, text=text, file=None, reference=None, voice=cloned))
-        speech.load()
-        return request
+        return speech.check(replace(given, text=text, reference=None, voice=cloned))
 
     def clone(self, reference: Path, transcript: str | None = None, model: str | None = None) -> Voice:
         if transcript is not None and str(transcript).strip():

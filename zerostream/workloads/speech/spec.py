@@ -9,21 +9,23 @@ from pathlib import Path
 
 import torch
 
-from zerostream.core.errors import CheckpointError, RequestError
+from zerostream.core.errors import CheckpointError
+from zerostream.core.outputs import check_outputs, check_suffix, model_folders, write_file
 from zerostream.core.progress import say
 from zerostream.core.requests import Request
 from zerostream.core.spec import WorkloadSpec
 from zerostream.core.workload import Workload
 from zerostream.weights.checkpoints import read_json
 from zerostream.workloads.speech import transcription
-from zerostream.workloads.speech.cloning.clip import read_clip
-from zerostream.workloads.speech.config import LANGUAGES
 from zerostream.workloads.speech.parameters import RECORDING, TRANSCRIPT
 from zerostream.workloads.speech.router import AUTO, Router
 
+APP_DOCUMENT = 100_000
+"""Characters, or about two hours. The app holds a result in memory."""
+
 
 class SpeechSpec(WorkloadSpec):
-    create, default_model, purpose, file = Router, AUTO, "speak a text into a WAV file", "F.wav"
+    create, default_model, purpose, file = Router, AUTO, "speak a text or a document into an audio file", "F.wav"
 
     def fits(self, folder: Path) -> bool:
         return (path := folder / "config.json").exists() and read_json(path).get("model_type") == "qwen3_tts"
@@ -35,11 +37,6 @@ class SpeechSpec(WorkloadSpec):
         parser.add_argument("--out", type=Path, required=True, metavar="F.safetensors", help="the file to write")
         parser.add_argument("--model", default=AUTO, help="a Base model: a hub id or a folder (default: 0.6B-Base)")
         parser.set_defaults(run=_save_voice)
-
-        parser = add("transcribe", "print the words in a recording, to correct and give as --reference-text")
-        parser.add_argument("reference", type=Path, metavar="FILE", help=RECORDING)
-        parser.add_argument("--language", type=str.lower, choices=["auto", *LANGUAGES], default="auto", metavar="L")
-        parser.set_defaults(run=lambda args: print(transcription.transcribe(read_clip(args.reference), args.language)))
 
     def request(self, workload: Workload, args: Namespace) -> Request:
         request = super().request(workload, Namespace(**{**vars(args), "model": None}))  # --model made the router
@@ -53,6 +50,7 @@ class SpeechSpec(WorkloadSpec):
         On ZeroGPU all are, as a warm worker would never see what the web process loaded after its fork.
         """
         router = Router(model or AUTO)
+        router.max_document = APP_DOCUMENT
         for name in router.names:
             say(f"      {name}")
             router.prepare(name, name == router.names[0] or Path(name).is_dir() or "SPACES_ZERO_GPU" in os.environ)
@@ -70,12 +68,9 @@ class SpeechSpec(WorkloadSpec):
 
 
 def _save_voice(args: Namespace) -> None:
-    if args.out.exists() and args.reference.exists() and args.out.samefile(args.reference):
-        raise RequestError(f"Cannot write {args.out}: it is the recording.")
+    check_outputs([args.out], [args.reference, *model_folders(args.model)])
+    check_suffix(args.out, [".safetensors"])
     voice = Router(args.model).clone(args.reference, args.reference_text)
-    try:
-        args.out.write_bytes(voice.dumps())
-    except OSError as error:
-        raise RequestError(f"Cannot write {args.out}: {error.strerror}.") from error
+    write_file(args.out, voice.dumps())
     print(args.out)
     say(f"{'In context' if voice.frames else 'Speaker embedding only'}, from {voice.weights} weights.")

@@ -6,7 +6,7 @@ import posixpath
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from urllib.parse import unquote, urldefrag
 from xml.etree import ElementTree
@@ -155,7 +155,7 @@ def _resolve(base: str, link: str) -> tuple[str, str]:
     return posixpath.normpath(posixpath.join(posixpath.dirname(base), path)) if path else base, place
 
 
-def _drop_notes(pages: dict[str, Tag]) -> None:
+def _drop_notes(pages: Mapping[str, Tag]) -> None:
     """Older books do not label their notes. There, a note is what a mark leads on to, if it repeats the mark."""
     marks: dict[tuple[str, str], str] = {}
     for name, page in pages.items():

@@ -118,7 +118,7 @@ def is_note_mark(link: Tag) -> bool:
 def chapters_at_headings(page: Tag) -> dict[str, str]:
     """For a document with no table of contents. A lone heading above all others is its title, and not their level."""
     levels = [found for name in _HEADINGS if (found := page.find_all(name))]
-    chapters = {}
+    chapters: dict[str, str] = {}
     for heading in (heading for level in levels[: 2 if levels and len(levels[0]) == 1 else 1] for heading in level):
         heading["id"] = name = f"chapter {len(chapters)}"
         chapters[name] = " ".join(block.text for block in blocks(heading, {}))

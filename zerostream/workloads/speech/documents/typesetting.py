@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from zerostream.workloads.speech.documents.document import Block, Kind
+from zerostream.core.requests import check_size
+from zerostream.workloads.speech.documents.document import MAX_TEXT_BYTES, Block, Kind
 
 # Besides the soft hyphen, PDF viewers and OCR leave these where they know that a word was broken.
 _BROKEN_WORD = re.compile(r"[\xad\x02\ufffe][ \t]*\n\s*|(?<=\w)¬[ \t]*\n\s*")
@@ -26,7 +27,9 @@ _KEEP_HYPHEN = re.compile(r"well|ill|self|half|non|(twen|thir|for|fif|six|seven|
 
 
 def visible(text: str) -> str:
-    return unicodedata.normalize("NFC", _INVISIBLE.sub("", _BROKEN_WORD.sub("", text)).translate(_PLAIN))
+    text = _INVISIBLE.sub("", _BROKEN_WORD.sub("", text)).translate(_PLAIN)
+    check_size(text, "document", MAX_TEXT_BYTES)
+    return unicodedata.normalize("NFC", text)
 
 
 def untypeset(blocks: Sequence[Block]) -> list[Block]:

@@ -47,9 +47,13 @@ def audio_file(
             return
         encoder = Encoder(format, file=Path(file.name))
         container = encoder.container
-        if format.container != "wav":  # simple programs expect a WAV's samples straight after its header
-            container.metadata.update({"title": title, "album": title} if title else {})
-            container.metadata.update({"artist": author} if author else {})
+        if format is _MP4:  # about three times as quick as the default, which is meant for lower bit rates
+            container.streams[0].codec_context.options["aac_coder"] = "fast"
+        tags = {name: value for name, value in (("title", title), ("album", title), ("artist", author)) if value}
+        if format.container in ("ogg", "flac"):
+            container.metadata.update(tags | _vorbis_chapters(chapters))
+        elif format.container != "wav":  # simple programs expect a WAV's samples straight after its header
+            container.metadata.update(tags)
             container.set_chapters([_chapter(number, span) for number, span in enumerate(chapters)])
         elif samples > WAV_SAMPLES:
             container.container_options["rf64"] = "always"
@@ -77,16 +81,26 @@ def audio_stream(file: BinaryIO, format: Format = FORMATS["wav"]) -> Iterator[Ad
 def write_subtitles(path: Path, cues: Sequence[Span]) -> None:
     web = path.suffix.lower() == ".vtt"
 
-    def time(sample: int) -> str:
-        seconds, ms = divmod(round(sample * 1000 / SAMPLE_RATE), 1000)
-        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{'.' if web else ','}{ms:03}"
-
     entries = ["WEBVTT\n\n"] * web
     for number, cue in enumerate(cues, 1):
         # SubRip has no escapes, so what a player would take for a tag or for times is broken by a joiner of no width.
         text = escape(cue.text, quote=False) if web else re.sub(r"<(?=\S)|\{(?=\\)|--(?=>)", "\\g<0>\u2060", cue.text)
-        entries.append(f"{number}\n{time(cue.start)} --> {time(cue.end)}\n{text}\n\n")
+        times = f"{_time(cue.start)} --> {_time(cue.end)}".replace(".", "." if web else ",")
+        entries.append(f"{number}\n{times}\n{text}\n\n")
     write_file(path, "".join(entries))
+
+
+def _time(sample: int) -> str:
+    seconds, ms = divmod(round(sample * 1000 / SAMPLE_RATE), 1000)
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{ms:03}"
+
+
+def _vorbis_chapters(chapters: Sequence[Span]) -> dict[str, str]:
+    """FFmpeg would write these itself for Ogg, but half of them a second late."""
+    tags = {}
+    for number, span in enumerate(chapters[:1000]):
+        tags |= {f"CHAPTER{number:03}": _time(span.start), f"CHAPTER{number:03}NAME": span.text}
+    return tags
 
 
 def _chapter(number: int, span: Span) -> dict[str, Any]:

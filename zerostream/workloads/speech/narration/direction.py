@@ -11,8 +11,9 @@ from zerostream.core.requests import checked_text
 from zerostream.workloads.speech.documents.typesetting import visible
 from zerostream.workloads.speech.text import UNSPACED, read_text, tidy
 
-Entries = Mapping[str, str | Path] | Iterable[str | Path] | str | Path | None
-"""A mapping, or lines of the form NAME=VALUE, in strings or in files."""
+Entry = str | Path | tuple[str, str | Path]
+Entries = Mapping[str, str | Path] | Iterable[Entry] | str | Path | None
+"""A mapping, pairs, or lines of the form NAME=VALUE, in strings or in files."""
 
 MAX_CAST, MAX_PRONUNCIATIONS, MAX_ENTRY_CHARACTERS = 100, 10_000, 200
 _LETTER = rf"[^\W{UNSPACED}]"
@@ -42,8 +43,11 @@ class Pronunciations:
             written = written.replace("’", "'")
             self._by_first_word.setdefault(_WORD.findall(written)[0].lower(), {})[written] = str(said)
 
+    def __bool__(self) -> bool:
+        return bool(self._by_first_word)
+
     def __call__(self, text: str) -> str:
-        if not self._by_first_word:
+        if not self:
             return text
         pieces, done, plain = [], 0, text.replace("’", "'")
         for word in _WORD.finditer(plain):
@@ -77,8 +81,11 @@ def _pairs(entries: Entries, what: str, example: str, limit: int) -> list[tuple[
     return pairs
 
 
-def _split(entries: Iterable[str | Path] | str | Path, what: str, example: str) -> Iterator[tuple[str, str]]:
+def _split(entries: Iterable[Entry] | str | Path, what: str, example: str) -> Iterator[tuple[str, str | Path]]:
     for entry in [entries] if isinstance(entries, str | Path) or not isinstance(entries, Iterable) else entries:
+        if isinstance(entry, tuple):
+            yield entry
+            continue
         for number, line in enumerate((read_text(entry) if isinstance(entry, Path) else str(entry)).splitlines(), 1):
             name, equals, value = (part.strip() for part in line.partition("="))
             if re.match(r"#(\s|$)", name) or not (name or equals):

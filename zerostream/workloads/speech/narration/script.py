@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -60,6 +60,7 @@ class Script:
     closing_pause: float = 0.0
     title: str = ""
     author: str = ""
+    notes: tuple[str, ...] = ()
 
     @property
     def silence(self) -> float:
@@ -68,6 +69,11 @@ class Script:
     @property
     def seconds(self) -> float:
         return sum(line.seconds for line in self.lines) / self.speed + self.silence
+
+
+def plain_script(texts: Iterable[str], speed: float = 1.0) -> Script:
+    """For the segments of a plain string, which has no pauses and one voice."""
+    return Script(tuple(Line(text, text) for text in texts), speed)
 
 
 def write_script(
@@ -99,7 +105,9 @@ def write_script(
         natural = max(natural, after)
     if not lines:
         raise RequestError("The text is empty: it has no words to say.")
-    script = Script(tuple(lines), speed, sum(marked), document.title, document.author)
+    heard = {line.speaker for line in lines}
+    notes = tuple(f"{name} is in the cast, but no line begins with “{name}:”." for name in cast if name not in heard)
+    script = Script(tuple(lines), speed, sum(marked), document.title, document.author, notes)
     if script.silence > 600 + 10 * (script.seconds - script.silence):  # a few bytes could ask for days of it
         raise RequestError(f"The text is nearly all pauses: {script.silence / 60:,.0f} minutes of them.")
     return script
