@@ -13,7 +13,7 @@ from starlette.routing import Match, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zerostream.core.workload import Workload
-from zerostream.frontends.http import chat, elevenlabs, models, realtime, speech
+from zerostream.frontends.http import chat, elevenlabs, models, realtime, speech, transcriptions
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, as_http_error, draining, log
 from zerostream.frontends.http.key import OPEN_ROUTES, Key
@@ -39,6 +39,7 @@ async def sign_in(call: Call) -> Response:
 # An endpoint takes a `Call`, and returns a response unless it has replied by itself.
 ROUTES: list[Route | WebSocketRoute] = [
     Route("/v1/audio/speech", speech.create, methods=["POST"]),
+    Route("/v1/audio/transcriptions", transcriptions.create, methods=["POST"]),
     Route("/v1/chat/completions", chat.create, methods=["POST"]),
     WebSocketRoute("/v1/realtime", realtime.serve),
     WebSocketRoute("/v1/text-to-speech/{voice}/multi-stream-input", elevenlabs.serve),

@@ -51,6 +51,7 @@ class Transcription(Workload):
     parameters, slots = TranscriptionParameters, 16
     step_functions = ("next_token",)
     inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
+    off_by_default = MappingProxyType({"aoti": "Its first use waits a minute or more for the compiler."})
     intelligibility = "Also give each arm's word error rate, against the true words."
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:

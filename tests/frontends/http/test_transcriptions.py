@@ -1,0 +1,90 @@
+"""OpenAI's SDK against whisper-tiny's trained weights."""
+
+import openai
+import pytest
+
+from tests.frontends.http.running import running
+from tests.workloads.speech.recordings import AUSTEN
+from zerostream.frontends.http import transcriptions
+from zerostream.workloads.transcription import Transcription
+
+WORDS = "rather selfish"
+
+
+@pytest.fixture(scope="module")
+def server():
+    whisper = Transcription("openai/whisper-tiny")
+    whisper.load()
+    with running({"transcription": whisper}) as server:
+        yield server
+        server.settle()
+
+
+def transcribe(server, **fields):
+    return server.sdk.audio.transcriptions.create(**{"file": AUSTEN, "model": "whisper-1", **fields})
+
+
+def test_every_format_has_the_same_words(server):
+    verbose = transcribe(server, response_format="verbose_json", timestamp_granularities=["segment"])
+    assert WORDS in verbose.text
+    assert (verbose.language, verbose.duration, verbose.receipt["weights"]) == ("english", 5.3, "trained")
+    assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text
+    assert verbose.segments[0].start < 1 < 4 < verbose.segments[-1].end <= verbose.duration
+
+    assert transcribe(server, model="gpt-4o-transcribe", language="en", temperature=0).text == verbose.text
+    assert transcribe(server, model="openai/whisper-tiny", response_format="text") == verbose.text + "\n"
+    first = verbose.segments[0].text.strip()
+    for format, start in (("srt", "1\n00:00:00,"), ("vtt", "WEBVTT\n\n00:00:00.")):
+        written = transcribe(server, response_format=format)
+        assert written.startswith(start)
+        assert f"\n{first}\n\n" in written
+
+    *deltas, done = transcribe(server, stream=True)
+    assert {each.type for each in deltas} == {"transcript.text.delta"}
+    assert (done.type, done.text) == ("transcript.text.done", "".join(each.delta for each in deltas))
+    assert done.text == verbose.text
+
+
+def test_our_own_settings_are_extra_fields(server):
+    own = {"use": "fusion", "seed": 7, "reference_text": "words that nobody said"}
+    receipt = transcribe(server, response_format="verbose_json", prompt="", extra_body=own).receipt
+    assert (receipt["engaged"], receipt["seed"]) == (["fusion"], 7)
+    assert receipt["word_error_rate"] > 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "named"),
+    [
+        ({"model": "parakeet"}, 404, "parakeet"),
+        ({"file": ("a.mp3", b"not audio")}, 400, "not audio"),
+        ({"language": "xx"}, 400, "'xx'"),
+        ({"temperature": "warm"}, 400, "temperature must be a number"),
+        ({"response_format": "diarized_json"}, 400, "response_format"),
+        ({"response_format": "srt", "stream": True}, 400, "cannot be srt"),
+        ({"timestamp_granularities": ["word", "segment"]}, 400, "timestamp_granularities"),
+        ({"include": ["logprobs"]}, 400, "include"),
+        ({"file": ("a.wav", bytes(transcriptions.MAX_BYTES))}, 413, "27 MB"),
+    ],
+    ids=range(9),
+)
+def test_what_cannot_be_done_is_refused_by_name_before_any_run(server, fields, status, named):
+    before = len(server.receipts)
+    with pytest.raises(openai.APIStatusError, match=named) as caught:
+        transcribe(server, **fields)
+    assert (caught.value.status_code, len(server.receipts)) == (status, before)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"json": {"file": str(AUSTEN)}},
+        {"data": {"file": str(AUSTEN)}},
+        {"content": b"--a\r\nbroken", "headers": {"content-type": "multipart/form-data; boundary=a"}},
+        {"content": b"", "headers": {"content-type": "multipart/form-data"}},
+        {"files": [("file", b"a"), ("file", b"b")]},
+    ],
+)
+def test_a_file_must_be_uploaded_and_is_never_named(server, body):
+    response = server.http.post("/v1/audio/transcriptions", **body)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert "file" in response.json()["error"]["message"]
