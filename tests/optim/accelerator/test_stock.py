@@ -171,3 +171,19 @@ def test_hidden_states_are_recorded_under_aoti(tmp_path):
     found, tally = tallied(optim.accelerate(model, "aoti", store=Store(tmp_path)), ids, output_hidden_states=True)
     torch.testing.assert_close(found.hidden_states, model(ids, output_hidden_states=True).hidden_states)
     assert "hidden states" in tally.skipped["aoti"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_every_switch_that_fits_engages_together_on_a_gpu(family, tmp_path):
+    model = (bert() if family == "bert" else generating("t5")).cuda()
+    fast = optim.accelerate(model, "aoti,int8,steady_graph", store=Store(tmp_path))
+    for _ in range(4):
+        ids = torch.randint(2, 50, (2, 7), device="cuda")
+        given = {"input_ids": ids} if family == "bert" else {"input_ids": ids, "decoder_input_ids": ids[:, :1]}
+        found, tally = tallied(fast, **given)
+        assert relative_error(found[0], model(**given)[0]) < 0.1
+    assert (tally.counts.keys() >= {"aoti", "int8", "steady_graph"}, tally.skipped.keys() & optim.CHOICES) == (
+        True,
+        set(),
+    )
