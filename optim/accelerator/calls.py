@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim.aot.compiler import CompiledBlock
 from optim.aot.key import CONSTANTS, signature
@@ -33,6 +35,24 @@ class _Call:
     """The arguments, flattened, with `Tensor` in the place of each tensor."""
 
 
+class _OnDevice(TorchDispatchMode):
+    """Refuses what would make the host wait for the GPU. Left to CUDA, that ruins the capture and torch's state."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tags, name = kwargs or {}, getattr(operator, "tags", ()), operator.__name__.partition(".")[0]
+        tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+        if name == "index":
+            waits = any(index.dtype == torch.bool for index in tensors[1:])
+        elif name in ("_to_copy", "copy_"):
+            waits = torch.device(kwargs.get("device") or tensors[0].device).type == "cpu"
+        else:
+            sized = "output_size" in kwargs  # as `repeat_interleave` can be
+            waits = torch.Tag.data_dependent_output in tags or (torch.Tag.dynamic_output_shape in tags and not sized)
+        if waits and any(tensor.is_cuda for tensor in tensors):
+            raise RuntimeError(f"it reads the GPU's values on the host, in {name}")
+        return operator(*args, **kwargs)
+
+
 def _run(call: _Call, tensors: Sequence[Tensor]) -> Any:
     given = iter(tensors)
     args, kwargs = pytree.tree_unflatten([next(given) if v is Tensor else v for v in call.others], call.nesting)
@@ -52,7 +72,8 @@ class GraphedCalls:
         def forward(call: _Call, *tensors: Tensor) -> Any:  # as a method, its cycle would keep dead graphs' memory
             capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
             try:
-                return _run(call, tensors)
+                with _OnDevice() if capturing else nullcontext():
+                    return _run(call, tensors)
             except RuntimeError as error:
                 if capturing and not out_of_memory(error):
                     failures.append(f"forward could not be captured ({tally.summary(error)})")

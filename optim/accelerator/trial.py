@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import wraps
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optim.measure import tally
 from optim.measure.fidelity import MAX_LATENT_ERROR, Fidelity, token_fidelity
 
 FIDELITY_STEPS = 128
@@ -21,10 +22,16 @@ FIDELITY_STEPS = 128
 @dataclass
 class Trial:
     output: Any = None
-    tokens: int = 0
-    """The steps that `generate` took, if it was called."""
+    lengths: list[int] = field(default_factory=list)
+    """The steps that each call of `generate` took."""
+    pinned: Sequence[int] = ()
+    """The lengths that a decoder-only model is held to."""
     choices: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
 
     def fidelity(self, reference: Trial) -> Fidelity:
         """Two replies part ways at their first different token, so `generate` is judged on its forced logits."""
@@ -61,11 +68,12 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def watching(model: Any, trial: Trial, forcing: Trial | None) -> Iterator[None]:
+def watching(model: Any, trial: Trial, forcing: Trial | None = None) -> Iterator[None]:
+    """Enter the calls of `generate` in `trial`, and in the tally, even if a streaming caller makes them on a thread."""
     if not hasattr(model, "generation_config") or not hasattr(model, "generate"):
         yield
         return
-    own, generate = vars(model).get("generate"), model.generate
+    own, generate, counted = vars(model).get("generate"), model.generate, tally.current()
 
     def force(ids: Tensor, scores: Tensor) -> Tensor:
         assert forcing is not None
@@ -81,10 +89,14 @@ def watching(model: Any, trial: Trial, forcing: Trial | None) -> Iterator[None]:
         if forcing is not None:
             processors = sys.modules["transformers.generation.logits_process"].LogitsProcessorList
             kwargs["logits_processor"] = processors([*(kwargs.get("logits_processor") or ()), force])
-        result = generate(*args, **kwargs)
+        if len(trial.lengths) < len(trial.pinned) and not model.config.is_encoder_decoder:
+            kwargs.pop("max_length", None)
+            kwargs["min_new_tokens"] = kwargs["max_new_tokens"] = trial.pinned[len(trial.lengths)]
+        with counted.active() if counted else nullcontext():
+            result = generate(*args, **kwargs)
         prompt = kwargs.get("input_ids", kwargs.get("inputs", args[0] if args else None))
         given = 0 if prompt is None or model.config.is_encoder_decoder else prompt.shape[1]
-        trial.tokens += (result["sequences"] if isinstance(result, Mapping) else result).shape[-1] - given
+        trial.lengths.append((result["sequences"] if isinstance(result, Mapping) else result).shape[-1] - given)
         return result
 
     model.generate = watched

@@ -120,7 +120,8 @@ def test_a_call_that_cannot_be_captured_runs_on_and_leaves_the_gpu_sound():
         x = torch.randn(4, 8, device="cuda")
         found, tally = tallied(fast, x)
         assert torch.equal(found, model(x))
-    assert "could not be captured" in tally.skipped["steady_graph"]
+    assert "reads the GPU's values on the host" in tally.skipped["steady_graph"]
+    torch.cuda.empty_cache()
 
 
 def test_blocks_are_found_by_being_alike():

@@ -28,6 +28,7 @@ def test_an_ablation_of_generate_judges_prints_saves_and_gives_code(device, tmp_
     assert [",".join(arm.engaged) or "none" for arm in report.arms] == list(kl)
     assert all(word in str(report) for word in ("fp8", "fusion", "KL", "×", f"Winning set: {report.winner}"))
 
+    pytest.importorskip("pydantic")
     report.save(tmp_path / "report.json")
     assert reports.load(tmp_path / "report.json") == report
     assert report.snippet in tables.markdown(report)

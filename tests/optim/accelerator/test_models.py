@@ -1,0 +1,127 @@
+"""`accelerate`, `ablate` and the snippet on trained models of many families, against the stock models.
+
+A compile takes up to a minute, so most rows only show that their blocks are found. ZEROSTREAM_TEST_COMPILE=1 compiles
+them all.
+"""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+
+import optim
+from optim import Store, Tally
+from optim.accelerator.trial import Trial, attempt
+from optim.measure.fidelity import token_fidelity
+from tests.helpers import ROOT, randomised
+from tests.test_examples import downloaded
+
+pytestmark = pytest.mark.slow
+TEXT = "translate English to German: The old lighthouse keeper climbed the stairs every evening."
+
+
+@dataclass
+class Row:
+    name: str
+    loader: str
+    given: str
+    engages: str
+    """Under `all` on a CPU, where there are no graphs."""
+    bounds: tuple[float, float]
+    """With `fp8` and with `int8`: mean KL where the model generates, and otherwise the output's relative error."""
+    compiled: bool = False
+
+
+ROWS = [
+    Row("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", "text", "aoti fp8 fusion", (0.05, 0.003)),
+    Row("distilbert/distilgpt2", "AutoModelForCausalLM", "text", "fp8", (0.05, 0.003)),
+    Row("google-t5/t5-small", "AutoModelForSeq2SeqLM", "text", "aoti fp8", (0.05, 0.003)),
+    Row("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "speech", "aoti fp8", (0.05, 0.003)),
+    Row("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "text", "aoti fp8", (0.1, 0.03), compiled=True),
+    Row(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        *("AutoModelForSequenceClassification", "text", "aoti fp8", (0.1, 0.03)),
+    ),
+    Row("facebook/dinov2-small", "AutoModel", "picture", "aoti fp8", (0.2, 0.05)),
+    Row("microsoft/resnet-50", "AutoModelForImageClassification", "picture", "aoti", (1e-4, 1e-4)),
+    Row("facebook/wav2vec2-base-960h", "AutoModelForCTC", "speech", "aoti fp8", (0.1, 0.03)),
+    Row("a diffusers transformer, with random weights", "", "latent", "aoti fp8", (0.1, 0.03), compiled=True),
+]
+
+
+def prepare(row):
+    """The model, and a function that runs it."""
+    if row.given == "latent":
+        sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_dim": 32, "ffn_dim": 64, "num_layers": 2}
+        model = randomised(pytest.importorskip("diffusers").WanTransformer3DModel(**sizes))
+        latent, text = torch.randn(1, 16, 2, 8, 8), torch.randn(1, 6, 32)
+        return model, lambda model: model(latent, torch.tensor([500]), text).sample
+    folder = downloaded(row.name)
+    model = getattr(transformers, row.loader).from_pretrained(folder, dtype=torch.float32)
+    if row.given == "text":
+        inputs = dict(transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt"))
+    elif row.given == "picture":
+        picture = pytest.importorskip("PIL.Image").open(ROOT / "docs/images/comparison.png").convert("RGB")
+        pixels = torch.tensor(bytearray(picture.resize((112, 112)).tobytes())).view(1, 112, 112, 3)
+        inputs = {"pixel_values": (pixels.permute(0, 3, 1, 2).contiguous() / 255 - 0.45) / 0.225}
+    else:
+        pytest.importorskip("av")
+        from examples.whisper_stream import RATE, read
+
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        inputs = dict(extractor(read(ROOT / "examples/austen.wav")[:RATE], sampling_rate=RATE, return_tensors="pt"))
+    if not model.can_generate():
+        return model, lambda model: model(**inputs)[0]
+    inputs |= {"language": "en"} if row.given == "speech" else {}
+    return model, lambda model: model.generate(**inputs, max_new_tokens=4, do_sample=False)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name.rpartition("/")[2])
+def test_a_model_gives_its_stock_result(row):
+    model, run = prepare(row)
+    compiles = row.compiled or bool(os.environ.get("ZEROSTREAM_TEST_COMPILE"))
+    store, reference = Store(compile=compiles), attempt(model, run, 0, Trial())
+    lossless = optim.accelerate(model, "fusion,steady_graph")
+    with Tally().active():
+        torch.testing.assert_close(run(lossless), run(model), atol=0, rtol=0)
+    with Tally().active() as tally:
+        with_fp8 = attempt(optim.accelerate(model, "all", store=store), run, 0, reference).fidelity(reference)
+
+    found = {"aoti"} if "compiling is turned off" in tally.skipped.get("aoti", "") else set()
+    assert found | (tally.counts.keys() & optim.SWITCHES) == set(row.engages.split()), tally.skipped
+    assert tally.skipped.keys() | tally.counts.keys() >= set(optim.SWITCHES)
+    assert not (compiles and tally.counts["aoti"] and "aoti" in tally.skipped)
+
+    report = optim.ablate(model, run, "int8", budget=0.1)
+    errors = [each.latent_error if each.kl is None else each.kl for each in (with_fp8, report.arms[1].fidelity)]
+    print(row.name, dict(tally.counts), tally.skipped, errors, report, sep="\n")
+    assert all(error <= bound for error, bound in zip(errors, row.bounds, strict=True)), errors
+    assert (errors[1] > 0) == ("fp8" in row.engages) == (report.arms[1].engaged == ["int8"])
+
+    scope = {"model": model}
+    exec(report.snippet, scope)
+    assert attempt(scope["fast"], run, 0, reference).fidelity(reference).acceptable
+
+
+def test_trained_smollm2_gives_transformers_tokens_and_int8_keeps_its_distribution():
+    folder = downloaded(ROWS[0].name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    model, half = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    chats = [[{"role": "user", "content": text}] for text in ("Why is the sea salty?", "Write a short story.")]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+
+    def run(model):
+        return model.generate(**inputs, max_new_tokens=48, do_sample=False)
+
+    with Tally().active():
+        assert torch.equal(run(optim.accelerate(model, "fusion,steady_graph")), run(model))
+    reference = attempt(model, run, 0, Trial())
+    found = attempt(optim.accelerate(half, "int8,fusion"), run, 0, reference)
+    kl = token_fidelity(torch.cat(reference.logits[1:]), torch.cat(found.logits[1:])).kl  # the prefill is not in 8 bits
+    print("int8 in BF16 against float32:", kl)
+    assert 0 < kl <= 0.003
