@@ -1,11 +1,14 @@
-"""Video at full size with all switches off and all on, through the worker, with decoding and H.264 encoding.
+"""Video at full size, through the service, with decoding and H.264 encoding.
 
-python -m benchmarks.video [--model seeded]
+    python -m benchmarks.video [--model seeded]
+
+All off and all on, at two sizes, with the Wan VAE, and with the process capped at 16 GB.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -25,15 +28,16 @@ from zerostream.workloads.video.config import BLOCK_FRAMES, WINDOW_BLOCKS
 
 PROMPT = "A red fox trots through deep, fresh snow in a birch forest at sunrise, and the camera tracks alongside it."
 BLOCKS = 14  # 10 s
-RUNS = 3
+RUNS = 2
+CAP = 16e9
 RESULTS = Path(__file__).parent / "results" / "video.json"
 
 
-def measure(worker: Worker, video: Video, options: Options, decoder: str, runs: int) -> dict[str, Any]:
+def measure(worker: Worker, video: Video, options: Options, decoder: str, size: str, runs: int) -> dict[str, Any]:
     """Times are taken as chunks reach the caller. A short run comes first, to pay for the set-up."""
     firsts, rates = [], []
     for blocks in (WINDOW_BLOCKS + 1, *[BLOCKS] * runs):
-        job = Stream("video", video.request(PROMPT, blocks=blocks, decoder=decoder, seed=0), options)
+        job = Stream("video", video.request(PROMPT, blocks=blocks, decoder=decoder, size=size, seed=0), options)
         torch.cuda.empty_cache()
         start, arrivals = time.perf_counter(), []
         for event in worker.run(job):
@@ -47,6 +51,8 @@ def measure(worker: Worker, video: Video, options: Options, decoder: str, runs: 
     return {
         "engine": f"zerostream, all {'on' if options.names else 'off'}",
         "decoder": decoder,
+        "size": size,
+        "memory": event.details["memory"],
         "frames_per_second": round(statistics.median(rates[1:]), 1),
         "first_frames_ms": round(statistics.median(firsts[1:]), 1),
         "gpu_memory_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
@@ -65,12 +71,22 @@ def main() -> None:
 
     video = Video(args.model)
     video.load()
-    worker, everything, rows = Worker({"video": video}), applicable(ALL, video), []
+    worker, everything = Worker({"video": video}), applicable(ALL, video)
     # In order of the memory that they need, since the worker keeps what it has built.
-    for options, decoder, runs in ((Options(), "taehv", RUNS), (everything, "taehv", RUNS), (everything, "wan", 1)):
-        rows.append(measure(worker, video, options, decoder, runs))
-        line = "{engine:20} {decoder:6} {frames_per_second:5.1f} fps {first_frames_ms:6.0f} ms {gpu_memory_gb:5.1f} GB"
-        print(line.format(**rows[-1]), flush=True)
+    courses = [(Options(), "taehv", "832x480", 1), (everything, "taehv", "832x480", RUNS)]
+    courses += [(everything, "taehv", "640x368", RUNS), (everything, "wan", "832x480", 1)]
+    torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
+    capped = measure(Worker({"video": video}), video, *courses[1])
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    rows = [
+        *(measure(worker, video, *course) for course in courses),
+        {**capped, "engine": "zerostream, all on, capped at 16 GB"},
+    ]
+    for row in rows:
+        print(*(row[key] for key in row if key != "receipt"))
     about = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "date": date.today().isoformat()}
     work = {"model": video.model, "weights": video.weights, "prompt": PROMPT, "blocks": BLOCKS}
     args.out.write_text(json.dumps({**about, **work, "rows": rows}, indent=1) + "\n")

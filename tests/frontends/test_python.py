@@ -157,9 +157,11 @@ def test_no_text_field_is_normalised_or_tokenised_before_its_limits_are_checked(
             attempt()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_documented_snippets_run_as_printed(page, capsys):
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "stop_reason"), ("docs/python.md", "1920"), ("docs/video.md", "cut: A")]
+)
+def test_the_documented_snippets_run_as_printed(page, printed, capsys):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     for snippet in filter(lambda snippet: "zerostream.load" in snippet, snippets):
         exec(snippet, {})
-    assert "stop_reason" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out

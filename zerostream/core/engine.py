@@ -35,6 +35,8 @@ class Session:
 
     batch: Hashable | None = None
     """Sessions of one engine that have the same switches and the same `batch` are stepped together."""
+    resume_at = 0.0
+    """It is not stepped before this time of `time.perf_counter`. A session sets it to keep to a pace."""
     crowded = False
     """Other jobs share the GPU, so a step should not queue work far ahead."""
 
@@ -70,6 +72,8 @@ class Session:
 class Engine(ABC):
     """Has either `open`, or just `stream` and then one slot. Only the scheduler's thread calls it."""
 
+    slots: int | None = None
+    """The most sessions that it has room for, if that is fewer than its workload's `slots`."""
     repeatable: ClassVar[bool] = False
     """A request makes the same chunks each time, so one that ran out of memory can be made again and go on."""
 

@@ -7,7 +7,8 @@ Its `Engine` lives with the scheduler: it owns GPU state, and turns requests int
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -65,6 +66,19 @@ class Workload(ABC):
     @abstractmethod
     def gpu_seconds(self, request: Any, options: Options) -> float:
         """A generous estimate of the GPU time that `request` needs, on a cold worker that has nothing to compile."""
+
+    def examples(self) -> Sequence[Request]:
+        """One for each shape that has packages of its own."""
+        return [self.example()]
+
+    def message(self, request: Any, message: Any) -> Any:
+        """Check what a caller sends to a request that is running. It must accept its own result again."""
+        return message
+
+    def save(self, chunks: Iterable[Any], path: Path) -> None:
+        """Write the whole output to a file."""
+        content = self.join(list(chunks))
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def job(self, request: Any, options: Options) -> Any:
         """The job that serves `request`, if that is not one session."""

@@ -52,9 +52,9 @@ class Stream(Generic[C]):
         """Stop at the next step, and free the slot. Chunks that were not yet read are dropped."""
         self._handle.cancel()
 
-    def send(self, message: Any) -> None:
-        """More input, for a request that takes it: a piece of an `OPEN` text, or `END`."""
-        self._handle.send(message)
+    def send(self, message: Any, *, cut: bool = False) -> None:
+        """A piece of an `OPEN` text, or `END`; or a live video's next prompt, which with `cut` starts a new scene."""
+        self._handle.send({"prompt": message, "cut": True} if cut else message)
 
     def __iter__(self) -> Self:
         return self

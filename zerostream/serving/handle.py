@@ -21,7 +21,7 @@ MAX_MESSAGES = 1_000_000
 class Handle:
     """Iterate it, with `for` or `async for`: a failure is raised, and a stream ends with its `Receipt`.
 
-    `send` and `cancel` never block, and can be called from any thread. Leaving a `with` block cancels.
+    `send` and `cancel` never wait, and can be called from any thread. Leaving a `with` block cancels.
     """
 
     def __init__(self, read_ahead: int = 1024) -> None:
@@ -33,6 +33,7 @@ class Handle:
         self.inbox: deque[Any] = deque()
         self.wake: Callable[[], None] = lambda: None
         """Tells whoever runs the job that something here has changed."""
+        self.check: Callable[[Any], Any] = lambda message: message
         self.on_finish: Callable[[Handle], None] = lambda handle: None
         self._events: deque[Any] = deque()
         self._changed = threading.Condition()
@@ -44,7 +45,11 @@ class Handle:
     # The caller's side.
 
     def send(self, message: Any) -> None:
-        """More input, such as a piece of text or `END`. What is sent to a job that has ended is dropped."""
+        """More input, such as a piece of text or `END`. What is sent to a job that has ended is dropped.
+
+        A message that the workload refuses is a `RequestError` here, and the job goes on.
+        """
+        message = self.check(message)
         self._unsent = (self._unsent if self.inbox else 0) + (len(message) + 1 if isinstance(message, str) else 1)
         if self._unsent > MAX_MESSAGES:
             self.fail(RequestError("The input is too long: far more was sent than the request can take."))

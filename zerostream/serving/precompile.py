@@ -56,9 +56,11 @@ def precompile(
     variants = tuple(Options.combinations(name for name in use.names if name in TRANSFORMS)[1:])
     problems = []
     for name, workload in workloads.items():
-        for offered in workload.offered() if variants else ():
+        for offered, example in [
+            (each, example) for each in workload.offered() if variants for example in each.examples()
+        ]:
             try:
-                for event in gpu(Precompile(name, offered.example(), variants)):
+                for event in gpu(Precompile(name, example, variants)):
                     if isinstance(event, Status):
                         say(f"      {event.message}")
                     else:

@@ -9,6 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterable, Generator, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from optim import Options, Store
@@ -77,7 +78,7 @@ class BaseService(ABC):
                 )
             self._handles[handle] = name
             self._taken[name] += 1
-        handle.on_finish = self._forget
+        handle.on_finish, handle.check = self._forget, partial(workload.message, job.request)
         try:
             self._launch(job, handle)
         except BaseException:

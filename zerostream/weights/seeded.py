@@ -33,8 +33,13 @@ def tensor(name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat1
     return values.to(dtype)
 
 
-def on_device(build: Callable[[], M], role: str, device: torch.device, dtype: torch.dtype) -> M:
-    """A module too large to draw on the host. It is drawn in BF16, so every precision gets the same weights."""
+def on_device(
+    build: Callable[[], M], role: str, device: torch.device, dtype: torch.dtype, kept: str | None = None
+) -> M:
+    """A module too large to draw on the host. It is drawn in BF16, so every precision gets the same weights.
+
+    Each tensor then moves to the device `kept`, if that is given.
+    """
     with torch.device("meta"):
         module = build()
     generator = _generator(role, device)
@@ -45,7 +50,7 @@ def on_device(build: Callable[[], M], role: str, device: torch.device, dtype: to
         else:
             mean, deviation = 0.0, 1 / 16 if len(shape) == 1 else 1 / math.sqrt(math.prod(shape[1:]))
         drawn = torch.empty(shape, device=device, dtype=torch.bfloat16)
-        return drawn.normal_(mean, deviation, generator=generator).to(dtype)
+        return drawn.normal_(mean, deviation, generator=generator).to(kept or device, dtype)
 
     return fill(module, renamed(module, str), draw)
 

@@ -1,4 +1,7 @@
-"""The Triton twin of each function in `reference`. One program takes one token's row."""
+"""The Triton twin of each function in `reference`. Most take one token's row in each program.
+
+The number of tokens is never a constant, so a new picture size compiles nothing.
+"""
 
 from __future__ import annotations
 
@@ -104,10 +107,10 @@ def chained_rms_norm(
     store_row(out, out, row, at, rms_normed(wide, weight, at, WIDTH, EPS), WIDTH, False)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "capacity"])
 def chained_split_heads(
-    raw, scale, bias, q_weight, k_weight, rotary, queries, keys, values,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, TOKENS: tl.constexpr, CAPACITY: tl.constexpr,
+    raw, scale, bias, q_weight, k_weight, rotary, queries, keys, values, tokens, capacity,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr,
     EPS: tl.constexpr, SCALED: tl.constexpr, CHAINED: tl.constexpr,
 ):
     zero = wait_for_producer(CHAINED)
@@ -119,29 +122,67 @@ def chained_split_heads(
     cos, sin = tl.split(tl.reshape(tl.load(rotary + within), (BLOCK // 2, 2)))
     q = rotated(rms_normed(q, q_weight, at, WIDTH, EPS), cos, sin, BLOCK)
     k = rotated(rms_normed(k, k_weight, at, WIDTH, EPS), cos, sin, BLOCK)
-    tl.store(queries + head * (TOKENS * SIZE) + within, q.to(queries.dtype.element_ty), inside)
-    tl.store(keys + head * (CAPACITY * SIZE) + within, k.to(keys.dtype.element_ty), inside)
-    tl.store(values + head * (CAPACITY * SIZE) + within, v.to(values.dtype.element_ty), inside)
+    tl.store(queries + head * (tokens * SIZE) + within, q.to(queries.dtype.element_ty), inside)
+    tl.store(keys + head * (capacity * SIZE) + within, k.to(keys.dtype.element_ty), inside)
+    tl.store(values + head * (capacity * SIZE) + within, v.to(values.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def chained_merge_heads(
-    parts, log_sums, out, out_scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, TOKENS: tl.constexpr, KV_SPLITS: tl.constexpr,
+    parts, log_sums, out, out_scale, tokens,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, KV_SPLITS: tl.constexpr,
     QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
 ):
     row = tl.program_id(0) + wait_for_producer(CHAINED)
     head, lane = tl.arange(0, BLOCK // SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    inside, slot = head < WIDTH // SIZE, head * (KV_SPLITS * TOKENS) + row
+    inside, slot = head < WIDTH // SIZE, head * (KV_SPLITS * tokens) + row
     wide = tl.load(parts + slot * SIZE + lane, inside, 0.0).to(tl.float32)
     if KV_SPLITS > 1:
         seen = tl.load(log_sums + slot, inside, 0.0)
         for split in tl.static_range(1, KV_SPLITS):
-            part = tl.load(parts + (slot + split * TOKENS) * SIZE + lane, inside, 0.0).to(tl.float32)
-            own = tl.load(log_sums + slot + split * TOKENS, inside, 0.0)
+            part = tl.load(parts + (slot + split * tokens) * SIZE + lane, inside, 0.0).to(tl.float32)
+            own = tl.load(log_sums + slot + split * tokens, inside, 0.0)
             wide += (part - wide) * tl.sigmoid(own - seen)
             seen = tl.maximum(seen, own) + tl.log(1.0 + tl.exp(-tl.abs(own - seen)))
     store_row(out, out_scale, row, head * SIZE + lane, wide, WIDTH, QUANTISE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def chained_attend_prompt(
+    q, text, prompt_rows, out, tokens,
+    HEADS: tl.constexpr, LENGTH: tl.constexpr, SIZE: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+):
+    zero = wait_for_producer(CHAINED)
+    rows, head, lane = tl.program_id(1) * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None], tl.program_id(0), tl.arange(0, SIZE)
+    at, keys = zero + (rows * HEADS + head) * SIZE + lane[None, :], text + zero + head * LENGTH * SIZE + lane[None, :]
+    queries, prompt = tl.load(q + at, rows < tokens, 0.0), tl.load(prompt_rows + zero).to(tl.int32)
+    distinct = tl.minimum(prompt + 1, LENGTH)
+    peak, total = tl.full((BLOCK_Q,), float("-inf"), tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
+    mixed = tl.zeros((BLOCK_Q, SIZE), tl.float32)
+    for start in range(0, distinct, BLOCK_K):
+        slots = start + tl.arange(0, BLOCK_K)
+        tile, seen = keys + slots[:, None] * SIZE, slots[:, None] < distinct
+        copies = tl.where(slots == prompt, tl.log2(tl.maximum(LENGTH - prompt, 1).to(tl.float32)), 0.0)
+        scores = tl.dot(queries, tl.trans(tl.load(tile, seen, 0.0)), input_precision=PRECISION)
+        scores = scores * (SIZE**-0.5 * 1.442695041) + tl.where(slots < distinct, copies, float("-inf"))[None, :]
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        values = tl.load(tile + HEADS * LENGTH * SIZE, seen, 0.0)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision=PRECISION)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+    tl.store(out + at, (mixed / total[:, None]).to(out.dtype.element_ty), rows < tokens)
+
+
+def attend_prompt(q: Tensor, text: Tensor, rows: Tensor) -> Tensor:
+    (_, heads, length, size), out, exact = text.shape, torch.empty_like(q), q.dtype == torch.float32
+    block = 32 if exact else 64
+    launch(
+        chained_attend_prompt, (heads, -(-len(q) // block)), q, text, rows, out, len(q),
+        HEADS=heads, LENGTH=length, SIZE=size, PRECISION="ieee" if exact else "tf32", BLOCK_Q=block, BLOCK_K=32,
+        num_stages=2,
+    )
+    return out
 
 
 def activate(product: Product, gelu: bool = False, quantise: bool = False) -> Rows:
@@ -185,7 +226,7 @@ def split_heads(
     queries = keys.new_empty(heads, tokens, size)
     launch(
         chained_split_heads, (tokens,), *_operands(qkv), q_weight, k_weight, rotary, queries, keys, values,
-        WIDTH=heads * size, BLOCK=power_of_two(heads * size), SIZE=size, TOKENS=tokens, CAPACITY=capacity,
+        tokens, capacity, WIDTH=heads * size, BLOCK=power_of_two(heads * size), SIZE=size,
         EPS=eps, SCALED=qkv.scale is not None,
     )
     return queries
@@ -196,7 +237,7 @@ def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
     rows = _new_rows(parts, tokens, heads * size, quantise)
     launch(
         chained_merge_heads, (tokens,), parts, parts if log_sums is None else log_sums, rows[0], rows[-1],
-        WIDTH=heads * size, BLOCK=power_of_two(heads * size), SIZE=size, TOKENS=tokens, KV_SPLITS=kv_splits,
+        tokens, WIDTH=heads * size, BLOCK=power_of_two(heads * size), SIZE=size, KV_SPLITS=kv_splits,
         QUANTISE=quantise,
     )
     return rows

@@ -62,6 +62,18 @@ def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
     return _rows(wide.sum(1).transpose(0, 1).flatten(1), parts.dtype, quantise)
 
 
+def attend_prompt(q: Tensor, text: Tensor, rows: Tensor) -> Tensor:
+    """Attend from `q` [tokens, width] to the keys and values `text` [2, heads, length, size], with no mask.
+
+    Those after the first `rows` [1] are padding and all alike, so one of them stands for the rest.
+    """
+    _, heads, length, size = text.shape
+    slots = torch.arange(length, device=q.device)
+    copies = torch.where(slots == rows, length - rows, slots < rows).float()
+    scores = q.unflatten(1, (heads, size)).transpose(0, 1).float() @ text[0].float().mT * size**-0.5 + copies.log()
+    return (scores.softmax(-1) @ text[1].float()).transpose(0, 1).flatten(1).to(q.dtype)
+
+
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     """Rotate adjacent pairs of `x` [..., tokens, size] by `rotary` [tokens, size / 2, (cos, sin)], in float32."""
     pairs = x.float().unflatten(-1, (-1, 2))

@@ -23,7 +23,7 @@ PLACES = [("cpu", torch.float32), ("cpu", torch.float16)]
 if not INTERPRETED:
     PLACES = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float8_e4m3fn: "*fp8e4nv"}
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float8_e4m3fn: "*fp8e4nv", torch.int64: "*i64"}
 
 
 def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
@@ -55,6 +55,9 @@ def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
             random(tokens, width) + 2, delta, gate, random(width), random(width), 1e-6, fp8
         )
         found[f"{name} total"] = (total,)
+    for rows in (0, 5, 32, 79, 80):
+        text, length = random(2, heads, 80, size), torch.tensor([rows], device=like.device)
+        found[f"prompt of {rows}"] = (run.attend_prompt(random(70, width), text, length),)
     keys, values = random(heads, 4 * tokens, size), random(heads, 4 * tokens, size)
     rotary = random(tokens, size // 2, 2, dtype=torch.float32)
     queries = run.split_heads(product(3 * width), random(width), random(width), 1e-6, rotary, keys, values)
@@ -92,18 +95,24 @@ def test_full_size_kernels_compile_and_touch_no_output_before_their_wait(archite
 
     built = {}
 
-    def launch(kernel, grid, *tensors, num_warps=4, **constants):
+    def launch(kernel, grid, *tensors, num_warps=4, num_stages=3, **constants):
         constants["CHAINED"] = True
-        signature = dict(zip(kernel.arg_names, (POINTERS[tensor.dtype] for tensor in tensors), strict=False))
-        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(tensors))}
+        types = ["i32" if isinstance(tensor, int) else POINTERS[tensor.dtype] for tensor in tensors]
+        signature = dict(zip(kernel.arg_names, types, strict=False))
+        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind != "i32"}
         source = ASTSource(kernel, {**signature, **dict.fromkeys(constants, "constexpr")}, constants, aligned)
-        compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": num_warps})
+        compiled = triton.compile(
+            source,
+            target=GPUTarget("cuda", architecture, 32),
+            options={"num_warps": num_warps, "num_stages": num_stages},
+        )
+        assert compiled.metadata.shared <= 99 * 1024
         assert "st.global" not in compiled.asm["ptx"].split("griddepcontrol.wait")[0]
         built[kernel.fn.__name__] = compiled.asm["cubin"]
 
     monkeypatch.setattr(dit, "launch", launch)
     exercise(dit, torch.empty(0, dtype=torch.bfloat16), True, heads=12, size=128, wide=8960)
-    assert len(built) == 5
+    assert len(built) == 6
     assert all(built.values())
 
 

@@ -85,7 +85,7 @@ def test_any_pieces_at_any_pace_make_the_samples_of_the_whole_text(device, tuned
     """Three short segments, each of which runs to its cap."""
     monkeypatch.setattr(incoming, "_ENDS", [(12, incoming._ENDS[0][1])])
     for module in (script, workload):
-        monkeypatch.setattr(module, "runaway_cap", lambda tokens, rows: tokens + 3)
+        monkeypatch.setattr(module, "runaway_cap", lambda tokens, *_: tokens + 3)
     speech, text = Speech(f"seeded-tiny{mode}"), "Hello there, friend. How are you today? Fine"
     codes = np.random.default_rng(0).integers(2048, size=(4, 16))
     given = {

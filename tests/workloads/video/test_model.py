@@ -1,5 +1,7 @@
 """The transformer and its window, against diffusers' Wan with a window kept the plain way."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,8 +37,8 @@ TO_WAN = {
 class Windowed:
     """Keeps unrotated K/V for every block, and gives the sink and the newest three their positions afresh."""
 
-    def __init__(self, rope, span):
-        self.rope, self.span, self.kept, self.block = rope, span, {}, 0
+    def __init__(self, rope, span, config):
+        self.rope, self.span, self.config, self.kept, self.block = rope, span, config, {}, 0
 
     def __call__(self, attn, x, *_):
         q, k, v = attn.norm_q(attn.to_q(x)), attn.norm_k(attn.to_k(x)), attn.to_v(x)
@@ -51,7 +53,7 @@ class Windowed:
         return attn.to_out[0](attended.transpose(1, 2).flatten(2))
 
     def rotated(self, x, frames):
-        tables = self.rope(torch.empty(1, 16, 21, *TINY.latent_shape[2:]))
+        tables = self.rope(torch.empty(1, 16, 21, *self.config.latent_shape[2:]))
         cos, sin = (table.unflatten(1, (21, -1))[:, frames].flatten(1, 2) for table in tables)
         return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
 
@@ -83,12 +85,15 @@ def wan_names(model, writer):
 
 
 @pytest.mark.parametrize("switches", ["none", "fusion"])
-@pytest.mark.parametrize(("sets", "span"), [(2, 12), (1, 21)])
-def test_single_passes_match_diffusers_through_evictions(sets, span, switches, tmp_path):
+@pytest.mark.parametrize(
+    ("sets", "span", "picture"), [(2, 12, (64, 96)), (1, 21, (64, 96)), (2, 12, (112, 80)), (2, 12, (64, 144))]
+)
+def test_single_passes_match_diffusers_through_evictions(sets, span, picture, switches, tmp_path):
+    config = replace(TINY, picture=picture)
     oracles, path = [stock() for _ in range(sets)], tmp_path / "model.pt"
     torch.save({"generator_ema": {k: v for role, one in enumerate(oracles) for k, v in wan_names(one, role)}}, path)
     model = VideoModel(*loader.weight_sets(loader.read_generator(path), TINY, path)).float()
-    windows = [Windowed(oracles[0].rope, span) for _ in range(TINY.layers)]
+    windows = [Windowed(oracles[0].rope, span, config) for _ in range(TINY.layers)]
     for oracle in oracles:
         for block, window in zip(oracle.blocks, windows, strict=True):
             block.attn1.set_processor(window)
@@ -96,13 +101,14 @@ def test_single_passes_match_diffusers_through_evictions(sets, span, switches, t
     def expected(oracle, latent, time):
         return oracle(latent.transpose(0, 1)[None], torch.tensor([time]), text[None]).sample[0].transpose(0, 1)
 
-    context, text = Context(model, Store()), torch.randn(TINY.text_tokens, TINY.text_width)
+    context, text = Context(model, Store(), picture=picture), torch.randn(TINY.text_tokens, TINY.text_width)
+    text[picture[1] // 8 if sets == 2 else len(text) :] = 0  # padding, which the fused layer takes as one key
     context.prompt(text)
     denoiser = context.denoiser(Options.parse(switches))
     for index in range(10):
         for window in windows:
             window.block = index
-        noisy, clean = torch.randn(2, *TINY.latent_shape)
+        noisy, clean = torch.randn(2, *config.latent_shape)
         time = (1000, 937.5, 833.3333, 625)[index % len(SIGMAS)]
         assert relative_error(denoiser.velocity(noisy, index % len(SIGMAS)), expected(oracles[0], noisy, time)) < 2e-5
         denoiser.commit(clean)

@@ -72,6 +72,6 @@ def test_without_a_gpu_nothing_is_downloaded(monkeypatch, no_downloads, tmp_path
 
 
 def test_a_small_gpu_is_told_what_video_needs(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("GPU", (), {"total_memory": 16e9}))
-    with pytest.raises(RunError, match="needs 24 GB of GPU memory, and this GPU has 16 GB"):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("GPU", (), {"total_memory": 8e9}))
+    with pytest.raises(RunError, match="needs 11 GB of GPU memory, and this GPU has 8 GB"):
         Video("seeded").start(torch.device("cuda"), torch.bfloat16, None)

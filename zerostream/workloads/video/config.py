@@ -15,6 +15,9 @@ WINDOW_BLOCKS = 4
 SIGMAS = tuple(5 * s / (1 + 4 * s) for s in (1.0, 0.75, 0.5, 0.25))
 """The noise levels that the checkpoints were distilled for: four even steps, with shift 5."""
 EPS = 1e-6
+PATCH, MIN_SIDE, MAX_SIDE, MAX_PIXELS = 16, 64, 1280, 1280 * 720
+SIZES = ("832x480", "480x832", "640x368", "576x320")
+"""The sizes on offer, which have AOTI packages. The checkpoints were trained at the first."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class VideoConfig:
     text_width: int = 4096
     text_tokens: int = 512
     picture: tuple[int, int] = (480, 832)
+    """Height and width."""
 
     @property
     def head_size(self) -> int:
@@ -48,7 +52,7 @@ class VideoConfig:
 FULL = VideoConfig()
 TINY = VideoConfig(layers=2, width=96, mlp_width=160, heads=3, text_width=32, picture=(64, 96))
 SEEDED = {"seeded": FULL, "seeded-1.7b": FULL, "seeded-tiny": TINY}
-"""Video has one size. It accepts `seeded-1.7b` because `serve --model` hands that name to every tab."""
+"""Video has one model size. It accepts `seeded-1.7b` because `serve --model` hands that name to every tab."""
 
 
 def frames_in(blocks: int) -> int:

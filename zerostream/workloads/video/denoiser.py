@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from optim import Graphed, Options, Store, Variants
+from optim import Graphed, Options, Store
 from optim.cache import Cache
 from zerostream.workloads.video.config import SIGMAS
 from zerostream.workloads.video.fused import variants
+from zerostream.workloads.video.memory import Forms
 from zerostream.workloads.video.model import VideoModel
 from zerostream.workloads.video.window import Window
 
@@ -16,18 +19,26 @@ from zerostream.workloads.video.window import Window
 class Context:
     """All that a session's passes read besides their latent. It stays in place, so its graphs serve the next too."""
 
-    def __init__(self, model: VideoModel, store: Store, shared: Variants[VideoModel] | None = None) -> None:
-        config, like = model.config, model.denoiser.modulation
-        self.model, self.variants = model, shared or variants(model, store)
+    def __init__(
+        self, model: VideoModel, store: Store, forms: Forms | None = None, picture: tuple[int, int] | None = None
+    ) -> None:
+        config, like = replace(model.config, picture=picture or model.config.picture), model.denoiser.modulation
+        self.variants = forms or variants(model, store)
         self.window = Window(config, model.span, like)
         self.texts = like.new_zeros(2, config.layers, 2, config.heads, config.text_tokens, config.head_size)
         self.generator = torch.Generator(like.device)
         self.times = torch.tensor([1000 * sigma for sigma in SIGMAS], device=like.device)
         self._denoisers: Cache[tuple[VideoModel, bool], Denoiser] = Cache("transform")
 
-    def prompt(self, encoded: Tensor) -> None:
-        """Each weight set has its own keys and values for the prompt."""
-        self.texts[0], self.texts[1] = self.model.denoiser.read(encoded), self.model.writer.read(encoded)
+    @property
+    def model(self) -> VideoModel:
+        return self.variants[Options()]
+
+    def prompt(self, encoded: Tensor, options: Options | None = None) -> None:
+        """Each weight set has its own keys and values for the prompt, which is followed by rows of zeros."""
+        model = self.variants[options or Options()]
+        self.texts[0], self.texts[1] = model.denoiser.read(encoded), model.writer.read(encoded)
+        self.window.prompt_rows.copy_((encoded.any(1) * torch.arange(1, len(encoded) + 1, device=encoded.device)).max())
 
     def denoiser(self, options: Options) -> Denoiser:
         key = (self.variants[options], options.steady_graph)
@@ -38,7 +49,7 @@ class Context:
         self.generator.manual_seed(seed)
 
     def noise(self) -> Tensor:
-        return torch.randn(self.model.config.latent_shape, generator=self.generator, device=self.generator.device)
+        return torch.randn(self.window.config.latent_shape, generator=self.generator, device=self.generator.device)
 
     def denoise(self, denoiser: Denoiser, latent: Tensor, step: int) -> Tensor:
         """Predict the clean latent and, except at the last step, noise it again to the next level."""

@@ -25,8 +25,6 @@ from zerostream.workloads.video.model import (
     Layers,
     Transformer,
     VideoModel,
-    attend,
-    by_head,
 )
 from zerostream.workloads.video.window import Window
 
@@ -39,11 +37,15 @@ def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
     return Variants(
         model,
         store,
-        fp8=lambda plain: w8a8(plain, lambda name, _: ".layers." in name),
+        fp8=quantise,
         int8=lambda plain: int8(plain, lambda name, _: ".layers." in name),
         fusion=fuse,
         aoti=lambda plain: aoti(aoti(plain, "before", store), "after", store),
     )
+
+
+def quantise(model: VideoModel) -> VideoModel:
+    return w8a8(model, lambda name, _: ".layers." in name)
 
 
 def fuse(model: VideoModel) -> VideoModel:
@@ -79,7 +81,14 @@ class FusedAfter(_Rewritten):
     """Ends with the next layer's first norm, so that the last residual add has a kernel to share."""
 
     def forward(
-        self, x: Tensor, kv_splits: Tensor, log_sums: Tensor | None, modulation: Tensor, following: Tensor, text: Tensor
+        self,
+        x: Tensor,
+        kv_splits: Tensor,
+        log_sums: Tensor | None,
+        modulation: Tensor,
+        following: Tensor,
+        text: Tensor,
+        prompt_rows: Tensor,
     ) -> tuple[Tensor, ...]:
         tally.count("fusion")
         run, parts, quantise = row_kernels(x), self.parts, self.quantise
@@ -87,7 +96,7 @@ class FusedAfter(_Rewritten):
         norm = parts["cross_norm"]
         x, rows = run.add_norm(x, delta, modulation[GATE], norm.weight, norm.bias, EPS, quantise)
         q = run.rms_norm(_product(parts["cross_q"], rows), parts["cross_q_norm"].weight, EPS)
-        attended = attend(by_head(q, text.shape[1]), text[0], text[1]).contiguous()
+        attended = run.attend_prompt(q, text, prompt_rows)
         delta = _product(
             parts["cross_out"], run.activate(Product(attended), quantise=True) if quantise else (attended,)
         )
@@ -113,7 +122,9 @@ class FusedLayers(nn.Module):
             if keys_only and index == last:
                 break
             kv_splits = _split_kv_attention(q, keys[:, : window.visible], values[:, : window.visible])
-            x, *normed = self.after[index](x, *kv_splits, own[index], own[min(index + 1, last)], text[index])
+            x, *normed = self.after[index](
+                x, *kv_splits, own[index], own[min(index + 1, last)], text[index], window.prompt_rows
+            )
         return x
 
 
@@ -123,7 +134,8 @@ def _split_kv_attention(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor
     On Hopper, a block's 444 tiles fill 132 multiprocessors 3.4 times over, so the last wave is mostly idle.
     Splitting the keys doubles the tiles, and the kernel that follows joins the halves for nothing.
     """
-    if not (q.is_cuda and q.dtype == torch.bfloat16 and hardware.capability(q.device) == (9, 0)):
+    hopper = q.is_cuda and q.dtype == torch.bfloat16 and hardware.capability(q.device) == (9, 0)
+    if not hopper or keys.shape[1] % KV_SPLITS:
         return F.scaled_dot_product_attention(q[:, None], keys[:, None], values[:, None]).contiguous(), None
     split = (
         q[:, None].expand(-1, KV_SPLITS, -1, -1),

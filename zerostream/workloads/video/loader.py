@@ -6,7 +6,6 @@ import html
 import pickle
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from zerostream.weights.hub import Source
 from zerostream.workloads.video.config import FULL, VideoConfig
 from zerostream.workloads.video.decoders import Taehv, WanVae
 from zerostream.workloads.video.model import Transformer, VideoModel
+from zerostream.workloads.video.settings import read_config
 from zerostream.workloads.video.weights import empty_text_encoder
 
 SGF_PLUS, SGF = "ZihanSu/Self_Gradient_Forcing_Plus", "JunhaoZhuang/Self_Gradient_Forcing"
@@ -40,13 +40,6 @@ WAN = Source("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "0fad780a534b6463e45facd96134c9
 TAEHV, TAEHV_FILE = Source("Kijai/WanVideo_comfy", "main"), "taew2_1.safetensors"
 
 _WRAPPERS = re.compile(r"^model\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
-_SIZES = {
-    "layers": "num_layers",
-    "width": "dim",
-    "mlp_width": "ffn_dim",
-    "heads": "num_heads",
-    "text_width": "text_dim",
-}
 _IN_BLOCKS = {
     "qkv": ("self_attn.q", "self_attn.k", "self_attn.v"),
     "q_norm": ("self_attn.norm_q",),
@@ -69,9 +62,10 @@ class CheckpointWeights:
 
     def __init__(self, model: str) -> None:
         self.source, self.config = Source.parse(model, REVISIONS), FULL
-        if path := self._own("config.json"):
-            sizes = read_json(path)
-            self.config = replace(FULL, **{ours: sizes[theirs] for ours, theirs in _SIZES.items() if theirs in sizes})
+        if self.source.revision is None or self.source.typed:
+            # A gate shows only when a file is asked for, and every repository has the second.
+            path = self.source.fetch(["config.json", ".gitattributes"]) / "config.json"
+            self.config = read_config(path) if path.exists() else FULL
 
     def tokenise(self, prompt: str) -> list[int]:
         import ftfy
@@ -88,6 +82,9 @@ class CheckpointWeights:
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         return placed(self._text_encoder, device, dtype)
+
+    def host_text_encoder(self, device: torch.device) -> nn.Module:
+        return self._text_encoder
 
     def decoder(self, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
         return placed(self._taehv if name == "taehv" else self._vae, device, dtype)

@@ -124,7 +124,7 @@ class Transformer(nn.Module):
         embedded, modulations = self._modulations(time)
         x = self.layers(self._patches(latent), modulations, rotary, text, window, False)
         shift, scale = self.head_modulation[0] + embedded
-        patches = self.head(_norm(x, 1 + scale, shift)).view(*self.config.grid, 2, 2, CHANNELS)
+        patches = self.head(_norm(x, 1 + scale, shift)).view(*window.config.grid, 2, 2, CHANNELS)
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(latent.shape).float()
 
     def write(self, latent: Tensor, rotary: Tensor, text: Tensor, window: Window) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -47,18 +47,22 @@ class Encoder:
 
 
 def whole(fragments: bytes) -> bytes:
-    """The same frames as an ordinary MP4, with its length and index at the front. Nothing is encoded again."""
+    """The same frames as an ordinary MP4."""
+    with tempfile.TemporaryDirectory() as folder:
+        save([fragments], path := Path(folder) / "video.mp4")  # moving the index to the front takes a real file
+        return path.read_bytes()
+
+
+def save(fragments: Iterable[bytes], path: Path) -> None:
+    """Write an ordinary MP4, with its length and index at the front. Nothing is encoded again, or held in memory."""
     import av
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "video.mp4"  # moving the index to the front takes a real file
-        with (
-            av.open(io.BytesIO(fragments), "r") as source,
-            av.open(path, "w", options={"movflags": "faststart"}) as file,
-        ):
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        spool.writelines(fragments)
+        spool.seek(0)
+        with av.open(spool, "r") as source, av.open(path, "w", "mp4", {"movflags": "faststart"}) as file:
             stream = file.add_stream_from_template(source.streams.video[0])
             for packet in source.demux():
                 if packet.size:
                     packet.stream = stream
                     file.mux(packet)
-        return path.read_bytes()

@@ -27,3 +27,10 @@ class VideoParameters(Parameters):
     )
     decoder: str = parameter("taehv, or wan for the slower and sharper Wan VAE.", DECODERS[0], choices=DECODERS)
     seed: int | None = seed_parameter()
+    size: str | None = parameter(
+        "WIDTHxHEIGHT, in multiples of 16. The default is the model's own, 832x480.",
+        limit=100,
+        kw_only=True,
+        metavar="WxH",
+    )
+    live: bool = parameter("Keep just ahead of playback, so that it can be steered.", False, kw_only=True, flag=False)

@@ -14,7 +14,7 @@ from zerostream.core.spec import WorkloadSpec
 from zerostream.core.workload import Workload
 from zerostream.weights.checkpoints import read_json
 from zerostream.workloads.video.config import FULL
-from zerostream.workloads.video.loader import MODEL_FILES, CheckpointWeights
+from zerostream.workloads.video.loader import MODEL_FILES
 from zerostream.workloads.video.workload import DEFAULT_MODEL, Video
 
 TINY = "seeded-tiny"
@@ -29,14 +29,12 @@ class VideoSpec(WorkloadSpec):
 
     def open(self, model: str | None) -> Workload:
         workload = super().open(model)
-        if isinstance(workload, Video) and workload.config == FULL and not torch.cuda.is_available():
+        if isinstance(workload, Video) and workload.config.width >= FULL.width and not torch.cuda.is_available():
             raise RequestError(f"Video needs a CUDA GPU. To try it without one, add --model {TINY}.")
         return workload
 
     def check(self, model: str | None) -> None:
-        parts = Video(model or DEFAULT_MODEL).parts
-        if isinstance(parts, CheckpointWeights) and parts.source.typed:
-            parts.source.fetch(["config.json", ".gitattributes"])  # a gate shows only when a file is asked for
+        Video(model or DEFAULT_MODEL)  # without a GPU the app stands a tiny model in, so that is no error here
 
     def request(self, workload: Workload, args: Namespace) -> Request:
         return super().request(workload, Namespace(**{**vars(args), "timeline": "\n".join(args.timeline or [])}))

@@ -30,6 +30,9 @@ class VideoWeights(Protocol):
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module: ...
 
+    def host_text_encoder(self, device: torch.device) -> nn.Module:
+        """The weights that `text_encoder` would have on `device`, in host memory."""
+
     def decoder(self, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module: ...
 
 
@@ -64,6 +67,9 @@ class SeededWeights:
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         return seeded.on_device(lambda: empty_text_encoder(self.umt5), "text", device, dtype)
+
+    def host_text_encoder(self, device: torch.device) -> nn.Module:
+        return seeded.on_device(lambda: empty_text_encoder(self.umt5), "text", device, torch.bfloat16, kept="cpu")
 
     def decoder(self, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
         if name == "taehv":

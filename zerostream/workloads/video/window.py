@@ -29,6 +29,8 @@ class Window:
             for pairs in (config.head_size // 2 - 2 * space, space, space)
         ]
         self._sink_in_time = self.slots[0, :, :, SINK, :, : 2 * len(self._frequencies[0])]
+        self.prompt_rows = torch.full((1,), config.text_tokens, device=like.device)
+        """The prompt's length. The rows after it are padding, and all alike."""
         self._clean_sink = self._sink_in_time.clone()
         self.move_to(0)
 

@@ -1,0 +1,32 @@
+"""A session's prompts: those that it was given at the start, and those that it is sent while it plays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from zerostream.workloads.video.config import FPS, frames_in
+from zerostream.workloads.video.request import Cue
+
+
+class Timeline:
+    def __init__(self, cues: Iterable[Cue]) -> None:
+        self.cues = {cue.block: cue for cue in cues}
+        self._next = 1
+
+    def begin(self, block: int) -> Cue | None:
+        """The cue, if any, of the block that is about to be made. It can no longer change."""
+        self._next = block + 1
+        return self.cues.get(block)
+
+    def cuts_at(self, block: int) -> bool:
+        return block in self.cues and self.cues[block].cut
+
+    def steer(self, cue: Cue) -> None:
+        """At the first block that has not begun. Of several prompts for one block the last counts, and any cut."""
+        self.cues[self._next] = replace(cue, block=self._next, cut=cue.cut or self.cuts_at(self._next))
+
+    def written(self, blocks: int) -> str:
+        """As the `timeline` that makes the first `blocks` again."""
+        later = (self.cues[block] for block in sorted(self.cues) if 0 < block < blocks)
+        return "\n".join(f"{frames_in(cue.block) / FPS}{' cut' * cue.cut}: {cue.prompt}" for cue in later)
