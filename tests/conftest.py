@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from optim import Options
-from tests.oracle.cases import FIXTURES
-from tests.oracle.checkpoint import write_checkpoint
+from tests.oracle.cases import FIXTURES, VOICE_CASES
+from tests.oracle.checkpoint import voice_layout, write_checkpoint
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
@@ -48,3 +48,24 @@ def tiny_checkpoints(tmp_path_factory):
     """Folders in the published layout, by size. Their metadata does not say `seeded`."""
     layouts = {size: json.loads((FIXTURES / f"qwen3-tts-{size}.json").read_text()) for size in ("0b6", "1b7")}
     return {size: write_checkpoint(tmp_path_factory.mktemp(size), layout) for size, layout in layouts.items()}
+
+
+@pytest.fixture(scope="session")
+def voice_checkpoints(tmp_path_factory):
+    """Tiny VoiceDesign and Base folders. Their metadata does not say `seeded`."""
+    return {kind: write_checkpoint(tmp_path_factory.mktemp(kind), voice_layout(kind)) for kind in VOICE_CASES}
+
+
+@pytest.fixture
+def whisper(monkeypatch):
+    """Trained weights, of the smallest size."""
+    from zerostream.core.errors import DownloadError
+    from zerostream.workloads.speech import transcription
+
+    for module in ("av", "jiwer"):
+        pytest.importorskip(module)
+    monkeypatch.setenv("ZEROSTREAM_WHISPER", "openai/whisper-tiny")
+    try:
+        transcription.fetch_whisper("openai/whisper-tiny")
+    except DownloadError as error:
+        pytest.skip(str(error))
