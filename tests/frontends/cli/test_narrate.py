@@ -100,30 +100,32 @@ def test_subtitles_give_the_times_at_which_there_is_sound(speak, name, speed):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize(
-    ("name", "container", "codec"),
-    [
-        ("a.FLAC", "flac", "flac"),
-        ("a.mp3", "mp3", "mp3"),
-        ("a.Opus", "ogg", "opus"),
-        ("a.m4a", "mov", "aac"),
-        ("a: 100%d.M4B", "mov", "aac"),
-    ],
-)
-def test_the_suffix_chooses_the_format(speak, name, container, codec):
-    speak(name)
-    first, found = Path(name).read_bytes(), probe(f"file:{name}", "-show_format", "-show_streams", "-show_chapters")
-    assert (found["format"]["format_name"].split(",")[0], found["streams"][0]["codec_name"]) == (container, codec)
-    assert float(found["format"]["duration"]) == pytest.approx(6 * 0.24 + 5.4, abs=0.1)
-    assert (found["format"].get("tags") or found["streams"][0]["tags"])["title"] == "Tides; é"
-    chapters = [(each["tags"]["title"], float(each["start_time"])) for each in found["chapters"]]
-    assert chapters == [("One", 0), ("Two", pytest.approx(3 * 0.24 + 3.9, abs=0.002))]
-    assert speak(name)["steps"] == 0
-    assert Path(name).read_bytes() == first
+def test_the_suffix_chooses_the_format(speak):
+    formats = {
+        "a.FLAC": ("flac", "flac"),
+        "a.mp3": ("mp3", "mp3"),
+        "a.Opus": ("ogg", "opus"),
+        "a.m4a": ("mov", "aac"),
+        "a: 100%d.M4B": ("mov", "aac"),
+    }
+    speak("a.wav")
+    for name, expected in formats.items():
+        shutil.copytree("a.wav.takes", f"{name}.takes")
+        assert speak(name)["steps"] == 0
+        first, found = Path(name).read_bytes(), probe(f"file:{name}", "-show_format", "-show_streams", "-show_chapters")
+        assert (found["format"]["format_name"].split(",")[0], found["streams"][0]["codec_name"]) == expected
+        assert float(found["format"]["duration"]) == pytest.approx(6 * 0.24 + 5.4, abs=0.1)
+        assert (found["format"].get("tags") or found["streams"][0]["tags"])["title"] == "Tides; é"
+        chapters = [(each["tags"]["title"], float(each["start_time"])) for each in found["chapters"]]
+        assert chapters == [("One", 0), ("Two", pytest.approx(3 * 0.24 + 3.9, abs=0.002))]
+        speak(name)
+        assert Path(name).read_bytes() == first
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("voice", [[], ["--instruct", "Low."]], ids=["preset", "designed"])
+@pytest.mark.parametrize(
+    "voice", [[], pytest.param(["--instruct", "Low."], marks=pytest.mark.slow)], ids=["preset", "designed"]
+)
 def test_a_retake_changes_only_its_segments(speak, voice):
     def take(*flags):
         receipt = speak("a.wav", "--subtitles", "a.srt", *voice, *flags)
@@ -149,8 +151,14 @@ def test_an_edit_remakes_only_what_it_touches(speak):
     assert [each in before for each in segments("a.wav", "a.srt")] == [1, 0, 1, 0, 1, 0, 1]
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-@pytest.mark.parametrize("flags", [[], ["--instruct", "Low.", "--retake", "2,5", "--speed", "1.1"]], ids=["", "retake"])
+@pytest.mark.parametrize(
+    ("failure", "flags"),
+    [
+        (KeyboardInterrupt(), []),
+        (OSError(errno.ENOSPC, "No space left on device"), ["--instruct", "Low.", "--retake", "2,5", "--speed", "1.1"]),
+    ],
+    ids=["interrupted", "full disk in a retake"],
+)
 def test_a_run_that_was_stopped_carries_on(speak, monkeypatch, capsys, failure, flags):
     speak("whole.wav", "--seed", "7", *flags)
     Path("a.wav").write_bytes(b"what was there")

@@ -9,7 +9,7 @@ import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -165,10 +165,17 @@ def _show(script: Script, args: Namespace) -> None:
             for number, line in enumerate(script.lines, 1)
         ]
         whole = {"title": script.title, "seconds": round(script.seconds, 1), "notes": script.notes}
-        print(json.dumps({"segments": segments, **whole}))
+        _print(json.dumps({"segments": segments, **whole}))
         return
-    print(*_listing(script, voices), sep="\n")
+    _print("\n".join(_listing(script, voices)))
     say(f"{len(script.lines):,} segments, about {tqdm.format_interval(script.seconds)}.", *script.notes)
+
+
+def _print(text: str) -> None:
+    """A book's script is often read through `head`, and may have letters that the terminal lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    with suppress(BrokenPipeError):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _listing(script: Script, voices: dict[str | None, str]) -> Iterator[str]:

@@ -133,7 +133,9 @@ def test_a_paragraph_to_a_line_needs_no_blank_lines(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".md"])
-@pytest.mark.parametrize("hyphen", ["-\n", "\u2010\n", "\xad\n", "\xad", "\u200b", "\u2060", "\x02", "¬\n", "-\r\n"])
+@pytest.mark.parametrize(
+    "hyphen", ["-\n", "\u2010\n", "\xad\n", "\xad", "\u200b", "\u2060", "\x02", "\x1b[0m", "¬\n", "-\r\n"]
+)
 def test_typesetting_leaves_no_trace(tmp_path, suffix, hyphen):
     text = "\n\n".join(PROSE).replace("well-", "well-\n").replace("north-east wind", "north-\neast wind")
     for head in ("gener", "time", "unfor", "cer"):

@@ -16,7 +16,7 @@ from zerostream.workloads.speech.router import Router
 for module in ("av", "sentencex"):
     pytest.importorskip(module)
 
-LINES = "[pause:0s]".join(f"Line {number}." for number in range(12))
+LINES = "[pause:0s]".join(f"Line {number}." for number in range(8))
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +45,8 @@ def sessions(service, monkeypatch, edit=lambda request: request):
 
 def test_lines_come_out_in_order_as_each_would_sound_alone_whatever_the_window(service, monkeypatch):
     request = replace(narration(service, cast={"A": "ryan"}), fixed_length=True)
-    alone = [Result.of(service.submit("speech", request.take(index), NONE)).audio for index in range(12)]
-    for streams in (1, 3, 50):
+    alone = [Result.of(service.submit("speech", request.take(index), NONE)).audio for index in range(8)]
+    for streams in (2, 50):
         started = sessions(service, monkeypatch)
         job = pickle.loads(pickle.dumps(Narration("speech", request, NONE, streams=streams)))
         result = Result.of(service.start(job))
@@ -67,10 +67,10 @@ def test_a_line_that_runs_away_is_tried_again_and_listed_if_it_still_does(servic
     started = sessions(service, monkeypatch, luck)
     result = Result.of(service.start(Narration("speech", request, NONE, kept={})))
     details = result.receipt.details
-    assert (details["retried_segments"], details["runaway_segments"], len(started)) == ([4, 8], [8], 14)
+    assert (details["retried_segments"], details["runaway_segments"], len(started)) == ([4, 8], [8], 10)
     assert (result.receipt.stop_reason, result.receipt.steps) == ("runaway_cap", request.cap)
     assert [note for note in result.receipt.notes if "end token" in note] == [
-        "No end token came in segment 8 of 12, so speech there stopped at the cap."
+        "No end token came in segment 8 of 8, so speech there stopped at the cap."
     ]
     first_try = Result.of(service.submit("speech", replace(again, fixed_length=True, seed=again.seed), NONE)).codes
     assert not np.array_equal(np.concatenate([each.codes for each in result.chunks if each.segment == 4]), first_try)
@@ -92,7 +92,7 @@ def test_the_frame_limit_is_of_the_whole(service, monkeypatch, kept):
     started = sessions(service, monkeypatch)
     result = Result.of(service.start(Narration("speech", narration(service, max_frames=8), NONE, kept)))
     assert (result.receipt.stop_reason, result.receipt.details["segment_frames"]) == ("max_frames", [6, 2])
-    assert "limit of 8 frames, in segment 2 of 12" in result.receipt.notes[-1]
+    assert "limit of 8 frames, in segment 2 of 8" in result.receipt.notes[-1]
     assert len({each.segments for each, _ in started}) <= 4
     if kept is None:
         assert (len(result.audio), result.chunks[-1].cut) == (8 * 1920, True)

@@ -14,7 +14,8 @@ from zerostream.workloads.speech.documents.document import MAX_TEXT_BYTES, Block
 # Besides the soft hyphen, PDF viewers and OCR leave these where they know that a word was broken.
 _BROKEN_WORD = re.compile(r"[\xad\x02\ufffe][ \t]*\n\s*|(?<=\w)¬[ \t]*\n\s*")
 _INVISIBLE = re.compile(
-    "[\0-\x08\x0e-\x1b\x7f\xad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff\ufffc\ufffe]"
+    "\x1b\\[[\\d;]{0,20}m"  # a terminal's colours
+    "|[\0-\x08\x0e-\x1b\x7f\xad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff\ufffc\ufffe]"
 )
 _LETTERS = {code: unicodedata.normalize("NFKC", chr(code)) for code in (0x132, 0x133, 0x17F, *range(0xFB00, 0xFB07))}
 _PLAIN = _LETTERS | {0x2010: "-", 0x2011: "-"}

@@ -18,6 +18,7 @@ from zerostream.workloads.speech.cloning.voice import Voice
 from zerostream.workloads.speech.narration.mixing import emptied
 from zerostream.workloads.speech.narration.request import NarrationRequest, seed_from
 from zerostream.workloads.speech.request import SpeechRequest
+from zerostream.workloads.speech.script import MIN_FRAMES
 
 PATIENCE = 0.02
 """Seconds to wait for the line that is due, before looking at the others."""
@@ -183,11 +184,10 @@ class Window:
 
 def _merged(total: Receipt | None, one: Receipt) -> Receipt:
     """A switch has engaged only if it did in every session that came far enough to use it."""
-    ended = one.stop_reason in ("end_token", "runaway_cap")
     notes = one.notes[: -1 if one.stop_reason in ("runaway_cap", "max_frames") else None]  # the last is of its ending
     if total is None:
         return replace(one, notes=notes)
-    skipped = {**one.skipped, **total.skipped} if ended else total.skipped
+    skipped = {**one.skipped, **total.skipped} if one.steps > MIN_FRAMES else total.skipped
     return replace(
         total,
         model=", ".join(dict.fromkeys([*total.model.split(", "), *one.model.split(", ")])),
