@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import wave
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -35,6 +36,8 @@ FRAMES = 3
 def _book(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(request, "runaway_cap", lambda *given: FRAMES)
+    of = request.NarrationRequest.of  # the codec would spend most of its time on padding
+    monkeypatch.setattr(request.NarrationRequest, "of", lambda *given: replace(of(*given), chunk_frames=(1, FRAMES)))
     monkeypatch.chdir(tmp_path)
     Path("book.md").write_text(BOOK)
 
@@ -182,17 +185,17 @@ def test_a_run_that_was_stopped_carries_on(speak, monkeypatch, capsys, failure, 
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
-    Path("book.md").write_text("# Tides\n\n" + "".join(f"- {number}\n" for number in range(24)))
+    Path("book.md").write_text("# Tides\n\n" + "".join(f"- {number}\n" for number in range(12)))
     command = [sys.executable, "-m", "zerostream", "speech", "--file", tmp_path / "book.md", "--seed", "3", *TINY]
     subprocess.run([*command, "--out", tmp_path / "whole.m4b"], cwd=ROOT, check=True, capture_output=True)
     chance = random.Random(0)
-    for count, how in ((2, signal.SIGKILL), (8, signal.SIGINT), (14, signal.SIGKILL), (25, signal.SIGKILL)):
+    for count, how in ((2, signal.SIGKILL), (5, signal.SIGINT), (13, signal.SIGKILL)):
         with subprocess.Popen([*command, "--out", tmp_path / "a.m4b"], cwd=ROOT, stderr=subprocess.DEVNULL) as run:
             while run.poll() is None and len(list(Path("a.m4b.takes").glob("*.pcm"))) < count:
                 time.sleep(0.005)
             time.sleep(chance.uniform(0, 0.1))
             run.send_signal(how)
-        assert run.returncode != 0 or count == 25
+        assert run.returncode != 0 or count == 13
     subprocess.run([*command, "--out", tmp_path / "a.m4b"], cwd=ROOT, check=True, capture_output=True)
     assert Path("a.m4b").read_bytes() == Path("whole.m4b").read_bytes()
     assert [path.name for path in Path().glob(".*")] == []

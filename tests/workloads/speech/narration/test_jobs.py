@@ -28,7 +28,8 @@ def narration(service, text=LINES, **given):
     """Its lines are of 2 to 6 frames, so they do not end in order."""
     request = service.workloads["speech"].request(text, seed=1, **given)
     segments = tuple(replace(each, cap=6 - index % 5) for index, each in enumerate(request.segments))
-    return replace(request, segments=segments, max_steps=given.get("max_frames", sum(each.cap for each in segments)))
+    limit = given.get("max_frames", sum(each.cap for each in segments))
+    return replace(request, segments=segments, max_steps=limit, chunk_frames=(1, 2))
 
 
 def sessions(service, monkeypatch, edit=lambda request: request):
