@@ -86,7 +86,7 @@ def test_a_dry_run_needs_no_output_and_no_weights(capsys, monkeypatch):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize(("name", "speed"), [("a.srt", 1), ("a.VTT", 1.25)])
+@pytest.mark.parametrize(("name", "speed"), [pytest.param("a.srt", 1, marks=pytest.mark.slow), ("a.VTT", 1.25)])
 def test_subtitles_give_the_times_at_which_there_is_sound(speak, name, speed):
     speak("a.wav", "--subtitles", name, "--speed", str(speed), "--say", "Mott=Mot")
     times, sound = cues(name), samples("a.wav").copy()
@@ -143,6 +143,7 @@ def test_a_retake_changes_only_its_segments(speak, voice):
     assert len(list(Path("a.wav.takes").glob("*.pcm"))) == 6
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 def test_an_edit_remakes_only_what_it_touches(speak):
     assert main(["voice", str(AUSTEN), "--out", "anna.safetensors", "--model", "seeded-tiny"]) == 0
@@ -158,7 +159,11 @@ def test_an_edit_remakes_only_what_it_touches(speak):
     ("failure", "flags"),
     [
         (KeyboardInterrupt(), []),
-        (OSError(errno.ENOSPC, "No space left on device"), ["--instruct", "Low.", "--retake", "2,5", "--speed", "1.1"]),
+        pytest.param(
+            OSError(errno.ENOSPC, "No space left on device"),
+            ["--instruct", "Low.", "--retake", "2,5", "--speed", "1.1"],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["interrupted", "full disk in a retake"],
 )
@@ -260,8 +265,9 @@ def test_a_bad_file_is_refused_before_any_work(capsys, monkeypatch, command, cau
         "speech Hi --max-frames 9 --out a.wav",
         "speech Hi --max-frames 9 --out a.m4b",
         f"voice {AUSTEN} --out a.safetensors",
+        "video Fox --seconds 1 --out a.mp4",
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_write_that_fails_leaves_the_file_that_was_there(capsys, command):
     resource, out = pytest.importorskip("resource"), Path(command.split()[-1])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import io
 import wave
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from zerostream.core.outputs import check_outputs, check_suffix, model_folders, write_file
+from zerostream.core.events import Chunk
+from zerostream.core.outputs import check_outputs, check_suffix, is_device, model_folders, replacing, write_file
+from zerostream.core.workload import Workload
 from zerostream.workloads.registry import WORKLOADS
 from zerostream.workloads.speech.narration import audio_files
 
@@ -42,6 +44,14 @@ def write(path: Path, content: str | bytes) -> None:
             add(sound.readframes(sound.getnframes()))
     else:
         write_file(path, content)
+
+
+def save(path: Path, workload: Workload, chunks: Iterable[Chunk]) -> None:
+    """Write a stream's output, which goes to disk as it is made where the workload can do that."""
+    if is_device(path):
+        return write_file(path, workload.join(list(chunks)))
+    with replacing(path) as draft:
+        workload.save(chunks, Path(draft.name))
 
 
 def _inputs(args: Namespace) -> Iterator[Path]:

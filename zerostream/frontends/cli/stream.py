@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerostream.compare.tables import duration
-from zerostream.core.events import Delivery
+from zerostream.core.events import Chunk, Delivery
 from zerostream.core.progress import say
 from zerostream.core.receipt import Receipt
 from zerostream.core.workload import Workload
 from zerostream.frontends.cli import narrate
-from zerostream.frontends.cli.files import write
+from zerostream.frontends.cli.files import save
 from zerostream.frontends.cli.flags import Add, use_flag, workload_command
 from zerostream.frontends.cli.running import prepare, results
 from zerostream.serving.jobs import Stream
@@ -49,16 +49,23 @@ def stream(args: Namespace) -> None:
 
 def _run(args: Namespace) -> tuple[Workload, Receipt]:
     workload, request = prepare(args)
-    chunks = []
-    options = args.use or default_options(workload)
-    for event in results(workload, workload.job(request, options) or Stream(args.workload, request, options), args):
-        if isinstance(event, Delivery):
-            chunks.append(event.chunk)
-            if not (args.out or args.json):
-                print(workload.join([event.chunk]), end="", flush=True)
+    options, receipts = args.use or default_options(workload), list[Receipt]()
+
+    def chunks() -> Iterator[Chunk]:
+        job = workload.job(request, options) or Stream(args.workload, request, options)
+        for event in results(workload, job, args):
+            if isinstance(event, Delivery):
+                yield event.chunk
+            else:
+                receipts.append(event)
+
     if args.out:
-        write(args.out, workload.join(chunks))
-    return workload, event
+        save(args.out, workload, chunks())
+    else:
+        for chunk in chunks():
+            if not args.json:
+                print(workload.join([chunk]), end="", flush=True)
+    return workload, receipts[-1]
 
 
 def _describe(receipt: Receipt, workload: Workload) -> Iterator[str]:
