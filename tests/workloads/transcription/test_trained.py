@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,9 @@ from optim import Options
 from tests.helpers import NONE, ROOT, fixed, run
 from tests.workloads.speech.recordings import AUSTEN, AUSTEN_WORDS, save
 from tests.workloads.text.folders import edit
+from zerostream.compare import Compare
 from zerostream.core.errors import CheckpointError, RequestError
+from zerostream.serving.service import Service
 from zerostream.workloads.recordings import read_recording
 from zerostream.workloads.transcription import Transcription
 from zerostream.workloads.transcription.parameters import TranscriptionParameters
@@ -104,6 +107,16 @@ def test_the_error_rate_is_a_true_one_or_withheld(whisper_tiny, tiny_runner):
     assert score(replace(request, reference_text=DASHWOOD_WORDS), result.chunks).value > 0.8
     assert "not given" in score(replace(request, reference_text=None), result.chunks).note
     assert "cut" in score(request, run(tiny_runner, replace(request, max_steps=5)).chunks).note
+
+
+@pytest.mark.slow
+def test_a_comparison_scores_both_arms_when_it_has_the_true_words(whisper_tiny, tiny_runner):
+    request = replace(whisper_tiny.request(DASHWOOD, "en", reference_text=DASHWOOD_WORDS), max_steps=36)
+    whisper_tiny.load()
+    with closing(Service({"transcription": whisper_tiny})) as service:
+        *_, report = service.start(Compare("transcription", request, NONE, Options(fusion=True), budget=90))
+    assert [score.value for score in report.scores] == [0, 0]
+    assert report.fidelity.kl < 1e-6
 
 
 def test_eight_bit_weights_stay_close(whisper_tiny, tiny_runner):

@@ -55,7 +55,7 @@ class SpeechWorkload(Workload):
 
     name = "speech"
     step_name = "frame"
-    parameters, slots = SpeechParameters, 64
+    parameters, slots = SpeechParameters, 768
     request = request_method(SpeechParameters, SpeechRequest)
     step_seconds = FRAME_SAMPLES / SAMPLE_RATE
     off_by_default = MappingProxyType({"aoti": "With the other four on, it is a shade slower."})
@@ -93,8 +93,8 @@ class Speech(SpeechWorkload):
     def check(self, given: SpeechParameters) -> SpeechRequest:
         """Split the text and tokenise it. Here `voice` is a `Voice`: it is the router that reads files."""
         voice = given.voice
-        if given.file or given.reference or isinstance(voice, Path):
-            raise RequestError("One model takes no files: give them to a Router.")
+        if given.file or given.reference or isinstance(voice, Path) or given.cast or given.say or given.speed != 1:
+            raise RequestError("One model takes no files, cast, pronunciations or speed: give them to a Router.")
         config, speaker, language, max_frames = self.config, given.speaker, given.language, given.max_frames
         open_text = cast(object, given.text) is OPEN
         text, streamed = (

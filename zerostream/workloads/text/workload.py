@@ -32,7 +32,7 @@ class Text(Workload):
 
     name = "text"
     step_name = "token"
-    parameters, slots = TextParameters, 64
+    parameters, slots = TextParameters, 512
     step_functions = ("next_token",)
     inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
 

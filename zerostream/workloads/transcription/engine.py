@@ -56,10 +56,13 @@ class TranscriptionSession(Session):
             yield TranscriptChunk(0)
         details = transcript.details()
         if transcript.steps == request.max_steps:
-            return Ending("max_tokens", details)
+            note = None if request.fixed_length else "The token limit ended the transcript before the recording's end."
+            return Ending("max_tokens", details, note)
+        rate = None
         if request.reference_text and engine.error_rate:
-            details["word_error_rate"] = engine.error_rate(request.reference_text, transcript.text, transcript.language)
-        return Ending("end_of_recording", details)
+            rate = engine.error_rate(request.reference_text, transcript.text, request.language)
+            details["word_error_rate"] = rate
+        return Ending("end_of_recording", details, None if rate is None else f"Word error rate: {rate:.1%}.")
 
 
 class TranscriptionEngine(Engine):

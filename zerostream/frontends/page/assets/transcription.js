@@ -1,8 +1,7 @@
 // Shows each segment beside its time, always as plain text, and saves them as text or as subtitles.
 const transcript = part("transcript");
-Object.assign(transcript, { tabIndex: 0 });
+transcript.tabIndex = 0;
 const waiting = transcript.dataset.empty;
-const clock = (seconds) => `${Math.floor(seconds / 60)}:${(seconds % 60).toFixed(1).padStart(4, "0")}`;
 let segments = [];
 
 function saver(label, download, written) {
@@ -10,7 +9,7 @@ function saver(label, download, written) {
   button.addEventListener("click", () => {
     const href = URL.createObjectURL(new Blob([segments.map(written).join("").trimStart()]));
     make("a", { href, download }).click();
-    URL.revokeObjectURL(href);
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
   });
   return button;
 }
@@ -19,7 +18,7 @@ const savers = [
   saver("Save the text", "transcript.txt", (segment) => segment.text),
   saver("Save as subtitles", "transcript.srt", (segment) => segment.cue),
 ];
-const row = make("div", { className: "zs-savers" });
+const row = make("div", { className: "zs-tools" });
 row.append(...savers);
 transcript.after(row);
 
@@ -34,10 +33,9 @@ const output = {
     const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
     heard = true;
     for (const segment of chunk.segments) {
-      const line = make("p", {});
-      line.append(make("time", { textContent: clock(segment.start) }));
-      line.append(make("span", { textContent: segment.text.trim(), dir: "auto" }));
-      transcript.append(line);
+      const line = make("p", {}, transcript);
+      make("time", { textContent: minutes(segment.start) }, line);
+      make("span", { textContent: segment.text.trim(), dir: "auto" }, line);
       segments.push(segment);
     }
     for (const button of savers) button.disabled = !segments.length;
