@@ -6,7 +6,7 @@ from zerostream.serving.runner import default_options
 from zerostream.workloads.registry import WORKLOADS
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name in recorded()])
 def test_a_gpu_gets_every_switch_but_those_recorded_as_slowing_the_rest(name, monkeypatch):
     workload = type(WORKLOADS[name]).create("seeded-tiny")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -21,6 +21,8 @@ from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.parameters import SpeechParameters
 from zerostream.workloads.text.parameters import TextParameters
 from zerostream.workloads.text.reply import TextChunk
+from zerostream.workloads.transcription.parameters import TranscriptionParameters
+from zerostream.workloads.transcription.transcript import TranscriptChunk
 from zerostream.workloads.video.engine import VideoChunk
 from zerostream.workloads.video.parameters import VideoParameters
 
@@ -129,11 +131,17 @@ class _Text(TextParameters, _Use): ...
 class _Video(VideoParameters, _Use): ...
 
 
+@dataclass(frozen=True)
+class _Transcription(TranscriptionParameters, _Use):
+    file: str | os.PathLike[str] | None = None  # type: ignore[assignment]
+
+
 def _stream(parameters: Callable[P, Any], chunk: type[C]) -> Callable[Concatenate[Any, P], Stream[C]]:
     return Model.stream
 
 
 _speak, _write, _film = _stream(_Speech, AudioChunk), _stream(_Text, TextChunk), _stream(_Video, VideoChunk)
+_hear = _stream(_Transcription, TranscriptChunk)
 
 
 class SpeechModel(Model):
@@ -148,6 +156,10 @@ class VideoModel(Model):
     stream = _film
 
 
+class TranscriptionModel(Model):
+    stream = _hear
+
+
 Name = str | os.PathLike[str] | None
 
 
@@ -158,6 +170,8 @@ def load(workload: Literal["text"], model: Name = None, **settings: Any) -> Text
 @overload
 def load(workload: Literal["video"], model: Name = None, **settings: Any) -> VideoModel: ...
 @overload
+def load(workload: Literal["transcription"], model: Name = None, **settings: Any) -> TranscriptionModel: ...
+@overload
 def load(workload: str, model: Name = None, **settings: Any) -> Model: ...
 def load(  # type: ignore[misc]
     workload: str, model: Name = None, *, dtype: str | None = None, slots: int | None = None, queue: int | None = QUEUE
@@ -165,7 +179,7 @@ def load(  # type: ignore[misc]
     """Read a model into host memory. It goes to the GPU, if there is one, with its first request.
 
     Args:
-        workload: `speech`, `text` or `video`.
+        workload: `speech`, `text`, `video` or `transcription`.
         model: A hub id, a folder, or random weights such as `seeded-tiny`. The default is the workload's own.
         dtype: `bfloat16` or `float32`. The default is the former on a GPU, and the latter on a CPU.
         slots: The most requests that run at once.
@@ -179,4 +193,5 @@ def load(  # type: ignore[misc]
     service = Service({workload: served}, dtype, open_store(), slots=slots, queue=queue)
     served.load()
     served.serving(served.example()).load()
-    return {"speech": SpeechModel, "text": TextModel, "video": VideoModel}.get(workload, Model)(service)
+    typed = {"speech": SpeechModel, "text": TextModel, "video": VideoModel, "transcription": TranscriptionModel}
+    return typed.get(workload, Model)(service)

@@ -29,7 +29,9 @@ def model_flags(parser: ArgumentParser, default: str) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="default: a random one, given in the receipt")
 
 
-def use_flag(parser: ArgumentParser, default: str = "on a GPU all, less aoti for speech; on a CPU none") -> None:
+def use_flag(
+    parser: ArgumentParser, default: str = "on a GPU all, less aoti for speech and transcription; on a CPU none"
+) -> None:
     parser.add_argument("--use", type=switches, metavar="SET", help=f"{SET_HELP} (default: {default})")
 
 
