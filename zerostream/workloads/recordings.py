@@ -74,7 +74,7 @@ def _decode(file: BinaryIO, rate: int) -> Generator[Samples, None, None]:
         for _, frames in groupby(_frames(container), lambda frame: (frame.rate, frame.layout.name, frame.format.name)):
             resampler = av.AudioResampler("fltp", rate=rate)
             for frame in chain(frames, [None]):
-                yield from (part.to_ndarray() for part in resampler.resample(frame))
+                yield from (np.asarray(part.to_ndarray(), np.float32) for part in resampler.resample(frame))
 
 
 def _frames(container: Any) -> Iterator[Any]:

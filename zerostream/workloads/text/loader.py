@@ -97,7 +97,7 @@ def read_config(folder: Path) -> TextConfig:
 
 def load_network(config: TextConfig, source: Source | None) -> tuple[TextModel, str]:
     """The model, and whether its weights are `trained` or `seeded`."""
-    weights = source and Weights(source.fetch(["model*.safetensors", "model.safetensors.index.json"]))
+    weights = Weights(source.fetch(["model*.safetensors", "model.safetensors.index.json"])) if source else None
     if weights and config.tied and weights.differ("lm_head.weight", "model.embed_tokens.weight"):
         config = replace(config, tied=False)  # a fine-tune that trained its head, which transformers then keeps
     with torch.device("meta"):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -77,7 +76,7 @@ class TranscriptionEngine(Engine):
         self.cache, self.audio = model.decoder.new_cache(), model.new_audio()
         self.rules = TimestampRules(vocabulary, self.device)
         self._workspace = Workspace(self.cache, self.audio, self.rules.earliest, self.rules.after_timestamp)
-        self._encode, self._feed, self._next = map(Graphed[Any], (self.encode, self.feed, self.next_token))
+        self._encode, self._feed, self._next = Graphed(self.encode), Graphed(self.feed), Graphed(self.next_token)
 
     def open(self, request: TranscriptionRequest, options: Options) -> Session:
         return TranscriptionSession(self, request, options)

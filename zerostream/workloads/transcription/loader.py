@@ -24,7 +24,7 @@ WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 HEAD, TABLE = "proj_out.weight", "model.decoder.embed_tokens.weight"
 
 
-def _shapes(layers: int, width: int, heads: int, vocabulary: int = 51865) -> dict[str, int]:
+def _shapes(layers: int, width: int, heads: int, vocabulary: int = 51865) -> dict[str, Any]:
     each = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in each.items()}
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
@@ -99,7 +99,7 @@ def load_stock(config: Any, source: Source | None) -> tuple[Any, str]:
     """transformers' model, and whether its weights are `trained` or `seeded`."""
     from transformers import WhisperForConditionalGeneration
 
-    weights = source and Weights(source.fetch(WEIGHT_FILES))
+    weights = Weights(source.fetch(WEIGHT_FILES)) if source else None
     if weights and weights.differ(HEAD, TABLE):
         config.tie_word_embeddings = False
     with torch.device("meta"):
