@@ -158,7 +158,7 @@ def _capture(step: Callable[..., Any], args: tuple[Any, ...]) -> _Capture:
 
 def _chain(capture: _Capture) -> None:
     recorded = capture.recorded
-    if not (recorded.counts["fusion"] or recorded.counts["fp8"]):
+    if not any(recorded.counts[name] for name in ("fusion", "fp8", "int8")):
         return
     if reason := hardware.dependent_launch_obstacle(torch.device("cuda", torch.cuda.current_device())):
         recorded.skipped["dependent_launch"] = reason

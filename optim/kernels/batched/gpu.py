@@ -1,0 +1,16 @@
+"""The Triton twin of each function in `reference`."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from optim.kernels.batched.attention import attend
+from optim.kernels.batched.codec import attend_window, carry, convolve, depthwise_norm
+from optim.kernels.batched.matmul import add_norm, matmul
+from optim.kernels.batched.sampler import sample
+
+__all__ = ["add_norm", "attend", "attend_window", "carry", "convolve", "depthwise_norm", "matmul", "sample", "swiglu"]
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up

@@ -1,0 +1,66 @@
+"""The batched kernels build for the H100 (sm_90) and for ZeroGPU's card (sm_120), at full size and every tile."""
+
+import pytest
+import torch
+
+from optim import DecoderConfig, kernels
+from optim.layers.batched import BatchedDecoder
+from optim.quantisation.weight_only import fp8
+from tests.helpers import random_decoder
+from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
+from zerostream.workloads.speech.codec import Codec
+from zerostream.workloads.speech.config import CodecConfig
+
+triton = pytest.importorskip("triton")
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+
+from optim.kernels.batched import attention, codec, gpu, matmul, sampler  # noqa: E402
+from tests.optim.kernels.test_cross_compile import POINTERS  # noqa: E402
+
+MODULES = (attention, codec, matmul, sampler)
+TYPES = POINTERS | {torch.float16: "*fp16"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [90, 120])
+def test_every_kernel_compiles_and_fits_in_the_shared_memory_of_every_card(architecture, monkeypatch):
+    built = {}
+
+    def launch(kernel, grid, *arguments, **constants):
+        options = {
+            key: constants.pop(key) for key in ("num_warps", "num_stages", "enable_fp_fusion") if key in constants
+        }
+        constants |= dict.fromkeys({"CHAINED", "PTX"} & set(kernel.arg_names), True)
+        types = ["i32" if isinstance(value, int) else TYPES[value.dtype] for value in arguments]
+        aligned = [
+            index
+            for index, (value, parameter) in enumerate(zip(arguments, kernel.params, strict=False))
+            if not isinstance(value, int) or (value % 16 == 0 and not parameter.do_not_specialize)
+        ]
+        if (key := repr((kernel.fn.__name__, types, aligned, constants, options))) not in built:
+            signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
+            source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in aligned})
+            built[key] = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+
+    for module in MODULES:
+        monkeypatch.setattr(module, "launch", launch)
+    monkeypatch.setattr(kernels, "for_tensor", lambda x, family: gpu)
+    plain = random_decoder(DecoderConfig(1, 1024, 3072, 16, 8, 128), dtype=torch.bfloat16)
+    for rows in (16, 64, 128, 512):
+        x, where = torch.zeros(rows, 1024, dtype=torch.bfloat16), torch.zeros(rows, dtype=torch.int64)
+        BatchedDecoder(fp8(plain), 16, fused=True)(x, where, where, packed=False)
+        BatchedDecoder(plain, 4096, fused=True)(x, where, where)
+    for size in (2048, 151_936):
+        gpu.sample(torch.zeros(2, size, dtype=torch.bfloat16), torch.zeros(2, 8, dtype=torch.int64))
+    decoder = Codec(CodecConfig(layers=1))
+    decoder.load_state_dict(decoder.state_dict())
+    BatchedCodec(decoder, torch.float16).decode(torch.from_numpy(pack([], 1)), True)
+
+    every = {name for module in MODULES for name in vars(module) if name.startswith("chained_")}
+    assert {compiled.name for compiled in built.values()} == every - {"chained_sample", "chained_sample_groups"}
+    for key, compiled in built.items():
+        before, _ = compiled.asm["ptx"].split("griddepcontrol.wait")
+        assert "st.global" not in before, key
+        assert "cp.async" not in before, key
+        assert compiled.metadata.shared <= 99 * 1024, key
