@@ -42,12 +42,20 @@ class Graphed(Generic[R]):
     Python side effects of the step are not replayed.
 
     At most `limit` graphs are kept; further shapes run eagerly. Replays are tallied under `switch`.
+    With `one_pool` they share their working memory, as the buckets of a batch should, and must run on one stream.
     """
 
     def __init__(
-        self, step: Callable[..., R], switch: str = "steady_graph", *, enabled: bool = True, limit: int = 8
+        self,
+        step: Callable[..., R],
+        switch: str = "steady_graph",
+        *,
+        enabled: bool = True,
+        limit: int = 8,
+        one_pool: bool = False,
     ) -> None:
         self.step, self.switch, self.enabled, self.limit = step, switch, enabled, limit
+        self.one_pool = one_pool
         self._captures: Cache[tuple[Any, ...], _Capture | str] = Cache("capture")
 
     def under(self, options: Options) -> Callable[..., R]:
@@ -122,8 +130,9 @@ class Graphed(Generic[R]):
 
     def _attempt(self, args: tuple[Any, ...]) -> _Capture | str:
         reserved = torch.cuda.memory_reserved()
+        others = [other for other in self._captures.values() if self.one_pool and isinstance(other, _Capture)]
         try:
-            capture = _capture(self.step, args)
+            capture = _capture(self.step, args, others[0].graph.pool() if others else None)
             _chain(capture)
             capture.graph.instantiate()
         except RuntimeError as error:
@@ -136,7 +145,7 @@ class Graphed(Generic[R]):
         return capture
 
 
-def _capture(step: Callable[..., Any], args: tuple[Any, ...]) -> _Capture:
+def _capture(step: Callable[..., Any], args: tuple[Any, ...], pool: Any = None) -> _Capture:
     static = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     # Not `torch.cuda.graph`, which empties the allocator's cache each time. A collection during capture
@@ -145,7 +154,7 @@ def _capture(step: Callable[..., Any], args: tuple[Any, ...]) -> _Capture:
     gc.disable()
     try:
         with tally.aside() as recorded:
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 outputs = step(*static)
             finally:

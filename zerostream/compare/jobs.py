@@ -14,6 +14,7 @@ from zerostream.core.errors import RequestError
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Runner
+from zerostream.workloads.batch import WIDTH
 
 ALL = Options.parse(SWITCHES)
 
@@ -36,19 +37,21 @@ class Compare:
     b: Options = ALL
     budget: float = DEFAULT_SECONDS
     intelligibility: bool = False
+    streams: int = 1
 
     def __post_init__(self) -> None:
-        _check(self.request, self.budget)
+        _check(self.request, self.budget, self.streams)
 
     def gpu_seconds(self, workload: Workload) -> float:
         return self.budget + workload.gpu_seconds(workload.example(), ALL)
 
     def run(self, runner: Runner) -> Working[None]:
-        study = Study(runner, self.request, [self.a, self.b], self.budget)
+        study = Study(runner, self.request, [self.a, self.b], self.budget, self.streams)
         yield from study.probe()
         (run_a, chunks_a), (run_b, chunks_b) = yield from study.sample(share=0.25)
         yield Outputs(runner.workload.join(chunks_a), runner.workload.join(chunks_b))
-        scores = [runner.engine.score(self.request, chunks) for chunks in (chunks_a, chunks_b) if self.intelligibility]
+        scored = self.intelligibility or getattr(self.request, "scored", False)
+        scores = [runner.engine.score(self.request, chunks) for chunks in (chunks_a, chunks_b) if scored]
         yield from study.check_fidelity(share=0.45)
         yield from (event for event in study.time_rounds() if event is not None)
         a, b = study.arm(0), study.arm(1)
@@ -74,16 +77,18 @@ class Ablate:
     switches: Options = ALL
     exhaustive: bool = False
     budget: float = DEFAULT_SECONDS
+    streams: int = 1
 
     def __post_init__(self) -> None:
-        _check(self.request, self.budget)
+        _check(self.request, self.budget, self.streams)
 
     def gpu_seconds(self, workload: Workload) -> float:
         return self.budget + workload.gpu_seconds(workload.example(), ALL)
 
     def run(self, runner: Runner) -> Working[None]:
         everything = applicable(self.switches, runner.workload)
-        study = Study(runner, self.request, verdicts.ablation_arms(everything, self.exhaustive), self.budget)
+        arms = verdicts.ablation_arms(everything, self.exhaustive)
+        study = Study(runner, self.request, arms, self.budget, self.streams)
         yield from study.probe()
         yield from study.check_fidelity(share=0.25)
         for event in study.time_rounds():
@@ -119,7 +124,11 @@ def _break_even(a: Arm, b: Arm) -> int | None:
     return ab.break_even(extra, 1e3 / a.steps_per_second - 1e3 / b.steps_per_second)
 
 
-def _check(request: Request, budget: float) -> None:
+def _check(request: Request, budget: float, streams: int) -> None:
+    if not isinstance(streams, int) or not 1 <= streams <= WIDTH:
+        raise RequestError(f"The number of streams must be a whole number from 1 to {WIDTH}, not {streams}.")
+    if streams > 1 and request.path == "single":
+        raise RequestError("Several streams are measured on the batched path: leave the path out.")
     if not isinstance(budget, int | float) or not 1 <= budget <= MAX_SECONDS:
         raise RequestError(f"The budget must be from 1 to {MAX_SECONDS:g} seconds, not {budget}.")
     if request.max_steps < MIN_STEPS:

@@ -23,11 +23,14 @@ from zerostream.compare.budget import MIN_STEPS, Budget, Pace
 from zerostream.compare.report import Arm, Context
 from zerostream.core import clock
 from zerostream.core.engine import Trace
+from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery, Status, Step
 from zerostream.core.fidelity import Fidelity
 from zerostream.core.receipt import by_kind
 from zerostream.core.requests import Request
+from zerostream.core.workload import Workload
 from zerostream.serving.runner import Run, Runner
+from zerostream.workloads.batch import STEP_FUNCTIONS, has_paths
 
 T = TypeVar("T")
 Working = Generator[Any, None, T]
@@ -49,10 +52,13 @@ class Settling(Protocol):
 
 
 class Study:
-    """The first of `arms` is the reference. An arm may appear twice."""
+    """The first of `arms` is the reference. An arm may appear twice. Timed runs have `streams` at once."""
 
-    def __init__(self, runner: Runner, request: Request, arms: Sequence[Options], seconds: float) -> None:
-        self.runner, self.request, self.arms = runner, request, arms
+    def __init__(
+        self, runner: Runner, request: Request, arms: Sequence[Options], seconds: float, streams: int = 1
+    ) -> None:
+        path = "batched" if streams > 1 or request.path == "batched" else "single"  # whatever else is running
+        self.runner, self.request, self.arms, self.streams = runner, replace(request, path=path), arms, streams
         self.workload, self.budget = runner.workload, Budget(seconds)
         self.paces: list[Pace] = []
         self.launches: list[dict[str, tuple[int, int]]] = []
@@ -64,6 +70,9 @@ class Study:
         """Where timed runs begin in the steady state: each arm's real first step."""
         if self.settling:
             self.budget.notes.append(self.settling.steady_note)
+        if streams > 1:
+            check_batches(self.workload)
+            self.budget.notes.append(f"{streams} streams ran at once, on the batched path. Rates are their total.")
 
     def probe(self) -> Working[None]:
         """Two short runs of each arm: one pays for its set-up and counts its launches, one finds its pace."""
@@ -134,7 +143,8 @@ class Study:
         runs = self.timed[index]
         last = runs[-1].receipt
         gaps = np.concatenate([np.diff(run.step_times) for run in runs])
-        counted = [self.launches[index][name] for name in self.workload.step_functions if name in self.launches[index]]
+        functions = STEP_FUNCTIONS if self.request.path == "batched" else self.workload.step_functions
+        counted = [self.launches[index][name] for name in functions if name in self.launches[index]]
         kernels, launches = map(sum, zip(*counted, strict=True)) if counted else (None, None)
         typical = sorted(runs, key=_streaming_ms)[len(runs) // 2]
         openings = self.openings[index : index + 1] or runs
@@ -216,7 +226,10 @@ class Study:
         counted.launches = launches
         yield Step()  # others have their turns between runs, and during those that are not timed
         with clock.current().quiet() if timed else nullcontext():
-            run = yield from self.runner.run(request, options, counted, deliver=keep)
+            if self.streams > 1 and chunks is None:  # a stream's output is the same without the others
+                run = yield from self.runner.run_many(request, options, self.streams, counted)
+            else:
+                run = yield from self.runner.run(request, options, counted, deliver=keep)
         self.budget.excuse(counted)
         return run
 
@@ -231,7 +244,7 @@ class Study:
 
     def _pace(self, options: Options) -> Working[Pace]:
         run = yield from self._run(self._fixed(MIN_STEPS), options)
-        return Pace(run.arrivals[0][0], 1e3 / _rate(run))
+        return Pace(run.arrivals[0][0], 1e3 * self.streams / _rate(run))
 
     def _fixed(self, steps: int) -> Request:
         return replace(self.request, max_steps=steps, fixed_length=True)
@@ -244,6 +257,11 @@ class Study:
 
     def _status(self, message: str) -> Status:
         return Status(f"{message}…", min(1.0, self.budget.used / self.budget.seconds))
+
+
+def check_batches(workload: Workload) -> None:
+    if not has_paths(workload.parameters):
+        raise RequestError(f"Only one stream can be measured for {workload.name}, which has no batched path.")
 
 
 def _streaming_ms(run: Run) -> float:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from zerostream.core.events import Chunk, Delivery, Ending, Event, Step
 from zerostream.core.receipt import Receipt, account, by_kind
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
+from zerostream.serving.pace import Pace
+from zerostream.workloads.batch import BatchingEngine
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -62,6 +65,8 @@ class Run:
     queue_ms: float = 0.0
     engine: Engine = field(init=False)
     session: Session = field(init=False)
+    path: dict[str, str] = field(default_factory=dict)
+    """For the receipt, where the engine has two."""
     held_bytes: int | None = None
     """What the GPU held at the start, if the run's peak is being watched."""
 
@@ -92,6 +97,8 @@ class Runner:
     def __init__(self, workload: Workload, placement: Placement, store: Store) -> None:
         self.workload, self.placement, self.store = workload, placement, store
         self.on_setup: Callable[[str], None] | None = None
+        self.paces = defaultdict[Hashable, Pace](Pace)
+        """For each set of switches, and each path."""
         self._engines: Cache[None, Engine] = Cache("upload")
 
     @property
@@ -111,6 +118,8 @@ class Runner:
         with run.tally.active():
             run.engine = self.engine
             run.session = run.engine.open(run.request, run.options)
+        if isinstance(run.engine, BatchingEngine):
+            run.path = {"path": run.session.request.path}
 
     def step(self, runs: Sequence[Run]) -> list[list[Any]]:
         """Each one's events, with a `Delivery` for each chunk, and its `Receipt` or an exception at its end."""
@@ -151,6 +160,35 @@ class Runner:
             job.short_of_memory |= run.tally.short_of_memory
             if hasattr(run, "session"):
                 self.close(run)
+
+    def run_many(self, request: Request, options: Options, streams: int, counted: Tally) -> Generator[Step, None, Run]:
+        """`request` with several seeds at once, in a batch. The record is the first's, with the arrivals of all."""
+        seeds = range(request.seed, request.seed + streams)
+        runs = [Run(self.new_tally(), request=replace(request, seed=seed), options=options) for seed in seeds]
+        first, live, job = runs[0], [], tally.current() or Tally()
+        first.tally, arrivals, steps = counted, [], 0
+        try:
+            for run in runs:
+                self.open(run)
+                live.append(run)
+            while live:
+                for run, events in zip(list(live), self.step(live), strict=True):
+                    for event in events:
+                        if isinstance(event, Exception):
+                            raise event
+                        if isinstance(event, Delivery):
+                            arrivals.append((first.elapsed_ms, steps := steps + event.chunk.steps))
+                        elif isinstance(event, Receipt):
+                            live.remove(run)
+                            self.close(run)
+                job.used |= counted.used
+                yield Step()
+        finally:
+            for run in live:
+                self.close(run)
+        first.arrivals, run_ms = arrivals, round(first.elapsed_ms, 2)
+        first.receipt = replace(first.receipt, run_ms=run_ms, peak_memory_mb=self._peak_memory_mb(first))
+        return first
 
     def _start_engine(self) -> Engine:
         self.workload.load()
@@ -202,7 +240,7 @@ class Runner:
             steps_per_second=round(steps / run_ms * 1e3, 3),
             stop_reason=ending.stop_reason,
             peak_memory_mb=self._peak_memory_mb(run),
-            details={**workload.rates(steps, run_ms / 1e3), **ending.details},
+            details={**workload.rates(steps, run_ms / 1e3), **ending.details, **run.path},
             queue_ms=round(run.queue_ms, 2),
             paused_ms=round(run.paused_ms, 2),
         )

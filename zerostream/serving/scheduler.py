@@ -13,11 +13,12 @@ import time
 import traceback
 from collections import Counter, deque
 from functools import cache
+from operator import attrgetter
 
 import torch
 
 from optim import hardware
-from zerostream.core.errors import RunError
+from zerostream.core.errors import Overloaded, RunError
 from zerostream.serving.residency import Residency
 from zerostream.serving.runner import Runner
 from zerostream.serving.tasks import Task
@@ -26,6 +27,14 @@ log = logging.getLogger(__name__)
 
 MAX_RETRIES = 8
 """After running out of memory. Each retry evicts twice as much as the last."""
+MAX_LOAD = 0.7
+"""The share of its time that the scheduler promises to listeners. The rest is for starting streams, and for jitter."""
+ALWAYS_ADMITTED = 8
+"""Streams of one model. A machine that cannot feed even these does better to share itself than to make them wait."""
+PATIENCE = 0.5
+"""Seconds. A burst is not refused before the cost of a full batch is known."""
+STARTS = 16
+"""Between two steps, so that a burst does not hold up those who are listening."""
 
 
 class Scheduler:
@@ -36,6 +45,7 @@ class Scheduler:
         self._arrivals: deque[Task] = deque()
         self._wake, self._stopping = threading.Event(), False
         self._last: list[Task] = []
+        self._ended = 0.0
         self._thread = threading.Thread(target=self._serve, name="zerostream-gpu", daemon=True)
         self._thread.start()
 
@@ -72,56 +82,83 @@ class Scheduler:
                 task.cancel()
             elif task.handle.inbox:
                 task.take_input()
+            else:
+                continue
             self._settle(task)
-        self._admit()
-        group = self._choose()
-        if group:
+        timed = [task for task in self._last if task.clock.timing and task.admitted]
+        admitted = not timed and self._admit()
+        if group := timed or self._choose():
             self._step(group)
-        self._last = [task for task in group if task in self.active]
-        return bool(group)
+        else:
+            self._last = []
+        return bool(admitted or group)
 
-    def _admit(self) -> None:
+    def _admit(self) -> bool:
+        """Start those who have a slot and can be kept fed. Too many who wait for the latter are refused."""
         if not self.queued:
-            return
-        taken = Counter(task.runner for task in self.active)
-        for task in sorted(self.queued, key=lambda task: task.background):
-            if taken[task.runner] < task.slots and not (
-                task.after and all(other in self.active for other in task.after)
-            ):
-                taken[task.runner] += 1
-                self.queued.remove(task)
-                if self.active:
-                    task.clock.crowded = self.active[0].clock.crowded = True
-                task.after = ()
-                self.active.append(task)
+            return False
+        taken, started = Counter(map(attrgetter("runner"), self.active)), 0
+        listeners = Counter(task.pace for task in self.active if not (task.background or task.waiting))
+        load, held = sum(pace.load * count for pace, count in listeners.items() if pace), Counter[Runner]()
+        for task in sorted(self.queued, key=attrgetter("background")):
+            if taken[task.runner] >= task.slots or (task.after and all(other.admitted for other in task.after)):
+                continue
+            if load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED and not task.background:
+                held[task.runner] += 1
+                waited = time.perf_counter() - task.arrived > PATIENCE and not task.delivered
+                if waited and task.queue is not None and held[task.runner] > task.queue:
+                    self.queued.remove(task)
+                    task.handle.finish(Overloaded("The server is busy: more streams would run dry. Try again shortly."))
+                continue
+            self._start(task)
+            taken[task.runner] += task.admitted
+            load += task.pace.load if task.pace and not task.background else 0
+            if (started := started + 1) == STARTS:
+                break
+        return started > 0
+
+    def _start(self, task: Task) -> None:
+        self.queued.remove(task)
+        if self.active:
+            task.clock.crowded = self.active[0].clock.crowded = True
+        task.after, task.admitted = (), True
+        self.active.append(task)
+        if task.opening:
+            self._step([task])
 
     def _choose(self) -> list[Task]:
-        """The most urgent task that can go on, with those that share its batch."""
-        if timed := [task for task in self._last if task.clock.timing and task in self.active]:
-            return timed
+        """The most urgent task that can go on, with the most urgent of those that share its batch."""
         # A reader who has stopped reading holds nobody up: if its slot is wanted, its job runs on to the end.
         wanted: set[Runner] = {task.runner for task in self.queued}
-        ready = [
-            task for task in self.active if not task.waiting and (not task.handle.stalled or task.runner in wanted)
-        ]
-        if not ready:
-            return []
-        first = min(ready, key=lambda task: task.deadline)
-        return [first] if (batch := first.batch) is None else [task for task in ready if task.batch == batch]
+        group: list[Task] = []
+        for task in sorted(self.active, key=attrgetter("due")):
+            if group and task.batch != group[0].batch:
+                continue
+            if not task.waiting and (not task.handle.stalled or task.runner in wanted):
+                group.append(task)
+                if task.batch is None or len(group) == task.width:
+                    break
+        return group
 
     def _step(self, group: list[Task]) -> None:
-        start, last = time.perf_counter(), set(self._last)
+        start, last, first = time.perf_counter(), set(self._last), group[0]
         for task in group:
             if task not in last:
                 task.clock.paused += start - task.stepped
-        type(group[0]).step(group)
+        pace, setup_ms = first.pace, first.tally.setup_ms
+        type(first).step(group)
         end = time.perf_counter()
+        if pace:  # the time between two steps counts, as the GPU may be at work on the first
+            pace.spend(max(0, end - (self._ended if last else start) - (first.tally.setup_ms - setup_ms) / 1e3))
+        self._last, self._ended = group, end
         for task in group:
             task.stepped = end
+            task.due = task.deadline
             if task.tally.short_of_memory:
                 task.tally.short_of_memory = False
                 self._evict()
-            self._settle(task)
+            if task.finished or task.error:
+                self._settle(task)
 
     def _settle(self, task: Task) -> None:
         """If it has ended, free its slot, and only then tell its caller."""
@@ -133,7 +170,10 @@ class Scheduler:
         except Exception as failure:
             error = error or failure
         self.residency.touch(task.tally.used)
-        (self.active if task in self.active else self.queued).remove(task)
+        (self.active if task.admitted else self.queued).remove(task)
+        task.admitted = False
+        if isinstance(error, Overloaded) and task.restartable and self.active:  # its engine has no room for it yet
+            return self._requeue(task, wait=True)
         if error is not None:
             traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
             if hardware.out_of_memory(error):
@@ -149,11 +189,14 @@ class Scheduler:
         task.retries += 1
         if not (freed or self.active) or not task.restartable or task.retries > MAX_RETRIES:
             return False
-        if not freed:
+        self._requeue(task, wait=not freed)
+        return True
+
+    def _requeue(self, task: Task, wait: bool) -> None:
+        if wait:
             task.after = [other for other in self.active if other.runner is task.runner] or list(self.active)
         self.queued.insert(0, task)
         self._wake.set()
-        return True
 
     def _evict(self, *also: Task, jobs: int = 1) -> bool:
         return self.residency.evict({cost for task in (*self.active, *also) for cost in task.tally.used}, jobs)

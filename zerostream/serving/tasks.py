@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Hashable, Sequence
 from contextvars import Context
+from dataclasses import replace
 from typing import Any
 
 from optim import Tally
@@ -13,6 +14,7 @@ from zerostream.core.events import Delivery, Ending, Status, Step
 from zerostream.core.receipt import Receipt
 from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Job, Stream
+from zerostream.serving.pace import Pace
 from zerostream.serving.runner import Run, Runner
 
 SETUP_MESSAGES = {
@@ -31,12 +33,21 @@ class Task:
 
     waiting = False
     batch: Hashable | None = None
+    width = 1
+    """The most tasks of its batch that are stepped together."""
+    pace: Pace | None = None
+    """Where it has a listener to keep fed."""
+    opening = False
+    """Its next step only sets it up."""
 
-    def __init__(self, job: Job, runner: Runner, handle: Handle, slots: int, background: bool = False) -> None:
+    def __init__(
+        self, job: Job, runner: Runner, handle: Handle, slots: int, background: bool = False, queue: int | None = None
+    ) -> None:
         self.job, self.runner, self.handle, self.slots, self.background = job, runner, handle, slots, background
+        self.queue, self.admitted = queue, False
         self.clock, self.tally = clock.Clock(), Tally(on_setup=self._announce)
-        self.arrived = self.stepped = time.perf_counter()
-        """When it came, and when its latest step ended."""
+        self.arrived = self.stepped = self.due = time.perf_counter()
+        """When it came, when its latest step ended, and its `deadline` as of then."""
         self.delivered = self.retries = 0
         self.finished = False
         self.error: BaseException | None = None
@@ -109,9 +120,8 @@ class StreamTask(Task):
         return self.run is not None and self.run.session.waiting
 
     @property
-    def batch(self) -> Hashable | None:  # type: ignore[override]
-        key = self.run.session.batch if self.run else None
-        return None if key is None else (self.runner, self.job.options, key)
+    def opening(self) -> bool:  # type: ignore[override]
+        return self.run is None
 
     @property
     def deadline(self) -> float:
@@ -130,9 +140,15 @@ class StreamTask(Task):
             happened = group[0].runner.step([task.run for task in group if task.run])
         except BaseException as error:
             happened = [[error]] * len(group)
+        steps = 0
         for task, events in zip(group, happened, strict=True):
             for event in events:
-                task._route(event)
+                if isinstance(event, Step):
+                    steps += 1
+                else:
+                    task._route(event)
+        if pace := group[0].pace:
+            pace.made += steps * group[0]._step_seconds
 
     def take_input(self) -> None:
         """Input is kept, to be sent again if the session has to start again."""
@@ -151,7 +167,7 @@ class StreamTask(Task):
     def close(self) -> None:
         run, self.run = self.run, None
         self.handle.inbox.extendleft(reversed(self._sent))
-        self._sent, self._made = [], 0
+        self._sent, self._made, self.batch, self.pace = [], 0, None, None
         if run:
             self.runner.close(run)
 
@@ -164,6 +180,12 @@ class StreamTask(Task):
         run = self._new_run()
         self.runner.open(run)
         self.run, self._repeatable = run, run.engine.repeatable
+        switches, key = str(run.options), run.session.batch
+        self.pace = self.runner.paces[switches, key is None]
+        if key is not None:
+            self.batch, self.width = (self.runner, switches, key), getattr(run.session, "width", self.slots)
+        if run.path:  # if it starts again, it must make the same chunks
+            self.job = replace(self.job, request=run.session.request)
 
     def _route(self, event: Any) -> None:
         if isinstance(event, Delivery):
@@ -174,6 +196,6 @@ class StreamTask(Task):
                 self.handle.put(event)
         elif isinstance(event, BaseException):
             self.error = event
-        elif not isinstance(event, Step):
+        else:
             self.handle.put(event)
             self.finished = isinstance(event, Receipt)

@@ -19,12 +19,13 @@ DRAW = np.dtype(
         ("seen", "i8"),
         ("bias", "i8"),
         ("forced", "i8"),
-        ("_", "i8"),
+        ("row", "i4"),
+        ("slot", "i4"),
     ]
 )
 """How one row is sampled, as eight int64. `settings` are those of `Sampling`. The noise follows from `key` and `step`.
 The rest are addresses, or 0: `seen` (bool [V]) and `bias` (float32 [V]) bear on a step's first draw, and `forced`
-(int64, one for each draw) is taken in place of the draws."""
+(int64, one for each draw) is taken in place of the draws. `row` and `slot` are the caller's own."""
 
 MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 """The constants of SplitMix64, which gives any element of a random sequence without those before it."""

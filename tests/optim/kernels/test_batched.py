@@ -14,7 +14,7 @@ from optim import DecoderConfig, Sampling, kernels
 from optim.kernels.batched import DRAW, reference
 from optim.layers.batched import BatchedDecoder
 from optim.layers.sampling import INVALID
-from optim.quantisation.weight_only import FP8Linear, fp8
+from optim.quantisation.weight_only import FP8Linear, Int8Linear, fp8, int8
 from tests.helpers import ROOT, random_decoder, randomised, relative_error
 from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
 from zerostream.workloads.speech.codec import Codec, CodecState
@@ -51,13 +51,13 @@ def test_the_kernels_pass_in_the_interpreter():
     assert done.returncode == 0, done.stdout[-3000:]
 
 
-@pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.parametrize("quantised", [None, FP8Linear, Int8Linear])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "how"), [(100, 72, {}), (96, 192, {"gated": True}), (64, 512, {"parts": True})]
 )
 def test_matmul(like, quantised, outputs, inputs, how):
     linear, x = randomised(nn.Linear(inputs, outputs)).to(like.dtype), torch.randn(19, inputs).to(like.dtype)
-    operands = FP8Linear(linear).operands() if quantised else (linear.weight, None, linear.bias)
+    operands = quantised(linear).operands() if quantised else (linear.weight, None, linear.bias)
     found = gpu.matmul(x.to(like), *(None if part is None else part.to(like.device) for part in operands), **how).cpu()
     expected = reference.matmul(x, *operands, **how)
     if "parts" in how:
@@ -137,13 +137,13 @@ def test_chunks_of_several_streams_equal_the_plain_codec(like, kernels_everywher
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.parametrize("quantised", [None, fp8, int8])
 @pytest.mark.parametrize("width", [1024, 2048])
 def test_a_full_size_row_has_the_same_bits_under_every_tile(quantised, width):
     plain = random_decoder(DecoderConfig(1, width, 3 * width, 16, 8, 128), "cuda", torch.bfloat16)
-    decoder = BatchedDecoder(fp8(plain) if quantised else plain, 64, fused=True)
+    decoder = BatchedDecoder(quantised(plain) if quantised else plain, 64, fused=True)
     x, cache, results = torch.randn(1024, width).to(decoder.cos), decoder.new_cache(64), []
-    for rows in (16, 32, 64, 128, 192, 256, 384, 512, 1024):
+    for rows in (16, 32, 64, 128, 192, 256, 384, 512, 768):
         positions = torch.arange(rows, device="cuda") - (rows - 16)
         caches = torch.full_like(positions, cache.data_ptr())
         results.append(decoder(torch.cat((x[16:rows], x[:16])), caches, positions.clamp_min(-1))[-16:])

@@ -5,7 +5,7 @@ import torch
 
 from optim import DecoderConfig, kernels
 from optim.layers.batched import BatchedDecoder
-from optim.quantisation.weight_only import fp8
+from optim.quantisation.weight_only import fp8, int8
 from tests.helpers import random_decoder
 from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
 from zerostream.workloads.speech.codec import Codec
@@ -19,7 +19,7 @@ from optim.kernels.batched import attention, codec, gpu, matmul, sampler  # noqa
 from tests.optim.kernels.test_cross_compile import POINTERS  # noqa: E402
 
 MODULES = (attention, codec, matmul, sampler)
-TYPES = POINTERS | {torch.float16: "*fp16"}
+TYPES = POINTERS | {torch.float16: "*fp16", torch.int8: "*i8"}
 
 
 @pytest.mark.slow
@@ -51,6 +51,9 @@ def test_every_kernel_compiles_and_fits_in_the_shared_memory_of_every_card(archi
         x, where = torch.zeros(rows, 1024, dtype=torch.bfloat16), torch.zeros(rows, dtype=torch.int64)
         BatchedDecoder(fp8(plain), 16, fused=True)(x, where, where, packed=False)
         BatchedDecoder(plain, 4096, fused=True)(x, where, where)
+    BatchedDecoder(int8(plain), 16, fused=False)(x, where, where)
+    for weight in (torch.empty(12288, 2048, dtype=torch.bfloat16), torch.empty(12288, 2048, dtype=torch.int8)):
+        gpu.matmul(x.repeat(1, 2), weight, torch.ones(12288) if weight.dtype == torch.int8 else None, gated=True)
     for size in (2048, 151_936):
         gpu.sample(torch.zeros(2, size, dtype=torch.bfloat16), torch.zeros(2, 8, dtype=torch.int64))
     decoder = Codec(CodecConfig(layers=1))

@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from optim import Options, Store
+from optim.cache import Cache
 from optim.measure import tally
-from zerostream.core.engine import Engine, Session, Trace
+from zerostream.core.engine import Session, Trace
 from zerostream.core.errors import CheckpointError
 from zerostream.core.fidelity import Fidelity, Score, token_fidelity
 from zerostream.weights.checkpoints import placed
+from zerostream.workloads.batch import BatchingEngine
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.audio import AudioChunk
+from zerostream.workloads.speech.batch import BatchedSpeech, SpeechBatch, Tables
 from zerostream.workloads.speech.config import SpeechConfig
-from zerostream.workloads.speech.frames import FrameLoop
+from zerostream.workloads.speech.frames import Frame, FrameLoop
 from zerostream.workloads.speech.loader import Networks
+from zerostream.workloads.speech.model import SpeechModel
 from zerostream.workloads.speech.prompt import Encoder, Prompt
 from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
 from zerostream.workloads.speech.script import Script
@@ -29,7 +33,7 @@ from zerostream.workloads.speech.session import SpeechSession
 from zerostream.workloads.speech.vocoder import Vocoder
 
 
-class SpeechEngine(Engine):
+class SpeechEngine(BatchingEngine):
     """`encode` is for text that is streamed in."""
 
     repeatable = True
@@ -48,10 +52,25 @@ class SpeechEngine(Engine):
         self.model = placed(networks.model, device, dtype)
         self.loop = FrameLoop(config, self.model, store)
         self.vocoder = Vocoder(codec, networks.shared.variants(device))
+        self._tables = Cache[None, Tables]("transform")
+        super().__init__(self.loop.variants)
 
     def open(self, request: SpeechRequest, options: Options) -> Session:
         tally.use(self._codec_cost)
+        return super().open(request, options)
+
+    def open_single(self, request: SpeechRequest, options: Options) -> Session:
         return SpeechSession(self, request, options)
+
+    def open_batched(self, batch: SpeechBatch, request: SpeechRequest, options: Options) -> BatchedSpeech:
+        self._shared_tables()  # so that they count as used
+        return BatchedSpeech(batch, request, options)
+
+    def new_batch(self, model: SpeechModel, options: Options) -> SpeechBatch:
+        return SpeechBatch(self, model, self._shared_tables(), options)
+
+    def _shared_tables(self) -> Tables:
+        return self._tables.get(None, lambda: Tables(self.model, self.vocoder.codec))
 
     def frames(
         self, request: SpeechRequest, options: Options, forced: Tensor | None = None, progress: Script | None = None
@@ -95,7 +114,11 @@ class SpeechEngine(Engine):
         return rows
 
     def trace(self, request: SpeechRequest, options: Options, forced: Trace | None = None) -> Trace:
-        frames = list(self.frames(request, options, forced.choices if forced else None))
+        choices = forced.choices if forced else None
+        if request.path == "batched":
+            frames = [Frame(*step) for step in self.trace_batched(request, options, choices)]
+        else:
+            frames = list(self.frames(request, options, choices))
         size = self.config.codec.codebook_size
         logits = [torch.cat((frame.first_logits[:, :size], frame.rest_logits)) for frame in frames]
         # The first frame's talker logits come from the prefill, which does not use the one-row kernels or FP8.

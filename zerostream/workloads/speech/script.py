@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from zerostream.core.events import Ending
+from typing import Any
+
+from zerostream.core.events import Ending, Status
 from zerostream.core.parameters import END
 from zerostream.workloads.speech.incoming import IncomingText
 from zerostream.workloads.speech.prompt import Encoder, Prompt
@@ -27,6 +29,8 @@ class Script:
         self.speaking = False
         self.capped: list[int] = []
         """The segments that reached their cap with no end token."""
+        self.segment_frames: list[int] = []
+        self._status: str | None = None
         self._transcript, self._reference_frames = request.transcript, request.voice.frames if request.voice else 0
         self._room, self._queue = 0, tuple[int, ...]()
 
@@ -38,7 +42,7 @@ class Script:
         around = len(request.direction.prompt((), request.transcript, request.voice.frames if request.voice else 0))
         for text in incoming.segments[len(self.segments) :]:
             tokens = tuple(incoming.encode(text))
-            cap = runaway_cap(len(tokens), around + len(tokens))
+            cap = runaway_cap(len(tokens), around + len(tokens), request.segment_frames)
             followed = len(incoming.segments) > 1 or not incoming.ended
             anchor = request.direction.speaker is None and followed and not self.segments
             self.segments.append(Segment(text, tokens, min(cap, MAX_ANCHOR_FRAMES) if anchor else cap))
@@ -67,6 +71,7 @@ class Script:
 
     def begin(self) -> Prompt:
         self.segment, self.spoken, self.speaking = self.segment + 1, 0, True
+        self.segment_frames.append(0)
         prompt = self._prompt(self.segment)
         self._room, self._queue = CAPACITY - len(prompt) - 1, prompt.queue
         return prompt
@@ -116,8 +121,21 @@ class Script:
             self.complete and self.made >= sum(segment.cap for segment in self.segments)
         )
 
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The fields of a chunk that ends at the latest frame."""
+        return {"status": self._status, "cut": self.cut, "segment": self.segment, "words": self.words}
+
+    def announce(self) -> Status | None:
+        """At the first frame of each of several segments, a line that stands for that frame's `Step` too."""
+        if self.spoken != 1 or self.request.open_text or (count := len(self.segments)) == 1:
+            return None
+        self._status = f"Speaking segment {self.segment} of {count}…"
+        return None if self.request.fixed_length else Status(self._status, (self.segment - 1) / count)
+
     def advance(self) -> None:
         self.spoken, self.made = self.spoken + 1, self.made + 1
+        self.segment_frames[-1] = self.spoken
         if self.spoken == self.cap:
             if not self.request.fixed_length:
                 self.capped.append(self.segment)
@@ -143,7 +161,8 @@ class Script:
             reason = "max_frames"
             where = f", in segment {self.segment} of {count}" if count > 1 else ""
             notes.append(f"Speech stopped at the limit of {self.made} frames{where}.")
-        return Ending(reason, {"segments": count}, " ".join(notes) or None)
+        details = {"segments": count} | ({"segment_frames": list(self.segment_frames)} if count > 1 else {})
+        return Ending(reason, details, " ".join(notes) or None)
 
     def _tokens(self, number: int) -> tuple[int, ...]:
         if number <= len(self.segments) or self._incoming is None:

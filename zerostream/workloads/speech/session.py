@@ -56,12 +56,12 @@ class SpeechSession(Session):
     def _chunks(self, frames: Iterator[Frame | None]) -> Iterator[Step | Status | AudioChunk | None]:
         """Chunks have the same sizes at any pace of the text, since the codec's rounding follows their size."""
         request, script, vocoder = self.request, self.script, self.engine.vocoder
-        sizes, announced = chain(request.chunk_frames, repeat(request.chunk_frames[-1])), None
+        sizes = chain(request.chunk_frames, repeat(request.chunk_frames[-1]))
         size, codes = next(sizes), list[Tensor]()
 
         def decode() -> None:
-            labels = {"status": announced, "cut": script.cut, "segment": script.segment, "words": script.words}
-            self._decoding.append(vocoder.begin(codes, size, self.options, self, seeded=self.engine.seeded, **labels))
+            labels = {"seeded": self.engine.seeded, **script.labels}
+            self._decoding.append(vocoder.begin(codes, size, self.options, self, **labels))
 
         for frame in frames:
             if codes or frame is None:  # two frames on, the last chunk is ready
@@ -71,13 +71,7 @@ class SpeechSession(Session):
                 yield None
                 continue
             codes.append(frame.codes)
-            count = 0 if request.open_text else len(script.segments)
-            status = f"Speaking segment {script.segment} of {count}…" if count > 1 else None
-            if status != announced and status and not request.fixed_length:
-                yield Status(status, (script.segment - 1) / count)  # it stands for this frame's step too
-            else:
-                yield Step()
-            announced = status
+            yield script.announce() or Step()
             if len(codes) == size:
                 yield from self._decoded()
                 decode()

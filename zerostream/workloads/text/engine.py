@@ -10,10 +10,12 @@ from torch import Tensor
 
 from optim import Graphed, Options, Store, Variants
 from optim.layers.sampling import FORCING, draw_noise, forcing_noise
-from zerostream.core.engine import Engine, Session, Steps, Trace
+from zerostream.core.engine import Session, Steps, Trace
 from zerostream.core.events import Ending, Step
+from zerostream.workloads.batch import BatchingEngine
 from zerostream.workloads.prefill import Prefill
 from zerostream.workloads.readback import Readback, one_ahead
+from zerostream.workloads.text.batch import BatchedReply, TextBatch
 from zerostream.workloads.text.chat import Chat
 from zerostream.workloads.text.model import TextConfig, TextModel
 from zerostream.workloads.text.reply import Reply, TextRequest
@@ -42,7 +44,7 @@ class TextSession(Session):
         return self.reply.ending()
 
 
-class TextEngine(Engine):
+class TextEngine(BatchingEngine):
     repeatable = True
 
     def __init__(self, config: TextConfig, model: TextModel, chat: Chat, store: Store) -> None:
@@ -54,12 +56,20 @@ class TextEngine(Engine):
         self.bias = torch.zeros(config.vocabulary, device=self.device)
         self._workspace = Workspace(self.cache, self.seen, self.bias)
         self._step = Graphed(self.next_token, "steady_graph")
+        super().__init__(self.variants)
 
-    def open(self, request: TextRequest, options: Options) -> Session:
+    def open_single(self, request: TextRequest, options: Options) -> Session:
         return TextSession(self, request, options)
 
+    def open_batched(self, batch: TextBatch, request: TextRequest, options: Options) -> BatchedReply:
+        return BatchedReply(batch, Reply(request, self.chat, self.config.end_tokens), options)
+
+    def new_batch(self, model: TextModel, options: Options) -> TextBatch:
+        return TextBatch(self.config, model, options)
+
     def trace(self, request: TextRequest, options: Options, forced: Trace | None = None) -> Trace:
-        tokens, logits = zip(*self.draws(request, options, forced.choices if forced else None), strict=True)
+        draws = self.trace_batched if request.path == "batched" else self.draws
+        tokens, logits = zip(*draws(request, options, forced.choices if forced else None), strict=True)
         # The first logits come from the prefill, which does not use the one-row kernels or FP8.
         return Trace(torch.cat(tokens), torch.cat(logits)[1:])
 

@@ -1,0 +1,196 @@
+"""A batched stream has one result whoever shares its steps: tiny on a CPU, and at 1.7B on a GPU."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from optim import Options
+from tests.helpers import NONE, fixed, run, runner_for, snr_db
+from zerostream.core.errors import Overloaded, RunError
+from zerostream.core.events import Chunk, Ending
+from zerostream.core.parameters import END, OPEN
+from zerostream.workloads import batch
+from zerostream.workloads.speech import Speech
+from zerostream.workloads.speech.codec import CodecState
+from zerostream.workloads.text import Text
+
+GRAPHS = "steady_graph,predictor_graph"
+
+
+class Served:
+    def __init__(self, kind, device, model=None):
+        self.workload = kind(model or ("seeded-1.7b" if device.type == "cuda" else "seeded-tiny"))
+        self.runner, self.on_gpu = runner_for(self.workload, device), device.type == "cuda"
+        with torch.no_grad():
+            self.engine = self.runner.engine
+
+    def options(self, names):
+        return Options.parse(f"{names},{GRAPHS}" if self.on_gpu else names)
+
+    def request(self, steps=8, text="Hello there.", **given):
+        limit = "max_frames" if isinstance(self.workload, Speech) else "max_tokens"
+        return self.workload.request(text, **{limit: steps, "path": "batched", "seed": 1, **given})
+
+    def stranger(self, chance):
+        given = {"temperature": chance.choice([0, 0.7, 1.5]), "top_p": chance.choice([0.8, 1]), "top_k": 20}
+        if isinstance(self.workload, Speech):
+            given |= {"speaker": chance.choice(["ryan", "eric"]), "stream_text": chance.random() < 0.5}
+        words = "word " * chance.randint(1, 30 if self.on_gpu else 2)
+        return self.request(chance.randint(1, 24 if self.on_gpu else 4), words, seed=chance.randrange(99), **given)
+
+    def among(self, request, options, others=0, meddle=lambda step, session, live: None):
+        """Its events. The others end, are cancelled and are replaced, and any session may miss a step."""
+        engine, chance, events = self.engine, random.Random(others), []
+        live = [engine.open(self.stranger(chance), options) for _ in range(others)]
+        live.append(session := engine.open(request, options))
+        for step in range(10_000):
+            meddle(step, session, live)
+            chance.shuffle(live)
+            group = [each for each in live if not each.waiting and (not others or chance.random() < 0.9)]
+            for each, happened in zip(group, engine.step(group, options) if group else [], strict=True):
+                ended = any(isinstance(event, Ending | Exception) for event in happened)
+                if each is session:
+                    events += happened
+                elif ended or chance.random() < 0.05:
+                    engine.close(each)
+                    live[live.index(each)] = engine.open(self.stranger(chance), options)
+            if events and isinstance(events[-1], Ending | Exception):
+                break
+        for each in live:
+            engine.close(each)
+        return events
+
+
+def bits(events):
+    assert isinstance(events[-1], Ending), events[-1]
+    chunks = [event for event in events if isinstance(event, Chunk)]
+    return [getattr(c, "text", None) or (c.steps, getattr(c, "samples", np.zeros(0)).tobytes()) for c in chunks]
+
+
+@pytest.fixture(scope="module", params=[Speech, Text])
+def served(request, device):
+    return Served(request.param, device)
+
+
+@pytest.mark.parametrize("names", ["fusion", "fusion,fp8", ""])
+def test_a_stream_is_bit_identical_alone_and_among_others_who_come_and_go(served, names):
+    options = served.options(names)
+    request = fixed(served.request(repetition_penalty=1.3), 40 if served.on_gpu else 5)
+    alone = bits(served.among(request, options))
+    assert alone != bits(served.among(replace(request, seed=2), options))
+    for others in (2, 17, 200) if served.on_gpu else (2, 9) if names == "fusion" else (2,):
+        assert bits(served.among(request, options, others)) == alone, others
+    assert len(served.engine.batch(options).free) == batch.SLOTS
+
+
+def test_a_prompt_fed_in_pieces_and_a_cache_that_grows_change_nothing(served, monkeypatch):
+    options, request = served.options("fusion"), fixed(served.request(text="word " * 12), 70 if served.on_gpu else 6)
+    request = request if served.on_gpu else pad_prompt(served, request, 61)
+    whole, rooms = bits(served.among(request, options)), set()
+    monkeypatch.setattr(batch, "BUCKETS", (16,))
+    monkeypatch.setattr(batch.Batch, "join", lambda self, session, _, join=batch.Batch.join: join(self, session, 1))
+    assert bits(served.among(request, options, 0, lambda _, session, live: rooms.add(len(session.cache)))) == whole
+    assert len(rooms) > 1
+
+
+def pad_prompt(served, request, rows):
+    if isinstance(served.workload, Text):
+        return replace(request, prompt=(request.prompt * rows)[:rows])
+    segment = request.segments[0]
+    tokens = (segment.tokens * rows)[: rows - len(request.prompt) + len(segment.tokens)]
+    return replace(request, segments=(replace(segment, tokens=tokens),))
+
+
+def test_a_nan_fails_its_own_stream_and_no_other_nor_the_next_in_its_slot(served):
+    options, request = served.options("fusion"), fixed(served.request(), 6)
+    alone = bits(served.among(request, options))
+
+    def poison(own):
+        def meddle(step, session, live):
+            for each in live:
+                if step == 2 and (each is session) == own:
+                    each.cache.fill_(torch.nan)
+
+        return meddle
+
+    failure = served.among(request, options, 2, poison(True))[-1]
+    assert isinstance(failure, RunError)
+    assert "not finite" in str(failure)
+    assert bits(served.among(request, options, 3, poison(False))) == alone
+
+
+@pytest.mark.parametrize("names", ["", "fusion", "fusion,fp8", "fusion,int8"])
+def test_it_stays_close_to_the_one_row_baseline_and_its_receipt_is_true(served, names):
+    options, request = served.options(names), fixed(served.request(), 5)
+    baseline = served.engine.trace(replace(request, path="single"), NONE)
+    trace = served.engine.trace(request, options, baseline)
+    assert torch.equal(trace.choices, baseline.choices)
+    kl = served.engine.fidelity(baseline, trace).kl
+    print(f"{served.workload.name}, {options}: KL {kl:.2g}")
+    assert kl < (0.02 if "8" in names else 2e-3 if served.on_gpu else 1e-8)
+    receipt = run(served.runner, request, replace(options, aoti=True)).receipt
+    assert receipt.details["path"] == "batched"
+    assert receipt.engaged == [name for name in options.names if name not in served.workload.inapplicable]
+    assert "batched path has no package" in receipt.skipped["aoti"]
+    assert bool(receipt.counters.get("fusion")) == options.fusion
+
+
+def test_only_a_request_without_a_seed_lets_the_load_choose_its_path(served):
+    asked = [{"seed": None}, {"seed": None}, {}, {"seed": None, "path": "single"}]
+    sessions = [served.engine.open(served.request(**{"path": "auto", **given}), NONE) for given in asked]
+    assert [session.request.path for session in sessions] == ["single", "batched", "single", "single"]
+    for session in sessions:
+        served.engine.close(session)
+
+
+def test_streams_are_taken_only_while_there_is_memory_for_them(served, monkeypatch):
+    monkeypatch.setattr(batch.Batch, "allowed_bytes", lambda self: 0)
+    first = served.engine.open(served.request(), NONE)
+    with pytest.raises(Overloaded):
+        served.engine.open(served.request(), NONE)
+    served.engine.close(first)
+    served.engine.close(served.engine.open(served.request(), NONE))
+
+
+def test_the_sound_is_that_of_the_plain_codec(served):
+    if isinstance(served.workload, Text):
+        pytest.skip("only speech has a codec")
+    result = run(served.runner, fixed(served.request(), 90 if served.on_gpu else 9), served.options("fusion"))
+    assert [chunk.steps for chunk in result.chunks][:3] == [1, 2, 4]
+    codec = served.engine.vocoder.codec
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = codec.decode(served.engine.upload(result.codes), CodecState(codec)).clamp(-1, 1).cpu().numpy()
+    print(f"{snr_db(result.audio, expected):.1f} dB")
+    assert snr_db(result.audio, expected) > (45 if served.on_gpu else 70)
+
+
+@pytest.fixture(scope="module")
+def designed():
+    return Served(Speech, torch.device("cpu"), "seeded-tiny-design")
+
+
+def test_segments_of_a_designed_voice_follow_the_one_row_path(designed):
+    request = designed.request(50, "Hi.", instruct="Calm.", temperature=0)
+    request = replace(request, segments=(replace(request.segments[0], cap=3),) * 2)
+    batched, single = (run(designed.runner, replace(request, path=path)) for path in ("batched", "single"))
+    np.testing.assert_array_equal(batched.codes, single.codes)
+    assert [(c.status, c.segment, c.cut) for c in batched.chunks] == [
+        (c.status, c.segment, c.cut) for c in single.chunks
+    ]
+    assert batched.receipt.details["segment_frames"] == single.receipt.details["segment_frames"] == [3, 3]
+
+
+def test_text_that_trickles_in_sounds_like_the_whole(designed):
+    text, given = "One two three four five.", {"instruct": "Calm.", "stream_text": True}
+    pieces = [*text, END]
+
+    def trickle(step, session, live):
+        if pieces and session.waiting:
+            session.send(pieces.pop(0))
+
+    whole = bits(designed.among(designed.request(7, text, **given), NONE))
+    assert bits(designed.among(designed.request(7, OPEN, **given), NONE, 0, trickle)) == whole
+    assert len(pieces) < len(text) / 2

@@ -1,0 +1,321 @@
+"""Continuous batching: sessions join and leave a shared step at any time, and none affects another's result.
+
+A step feeds the decoder one row for each stream under way, with as much of the waiting prompts as fits, and then draws
+for every stream whose input is all in. The host describes it in one array of numbers, and calls torch for no session.
+"""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optim import Decoder, Graphed, Options, Sampling, Tally, Variants, hardware
+from optim.cache import Cache
+from optim.kernels.batched import DRAW
+from optim.layers.batched import BatchedDecoder
+from optim.measure import tally
+from zerostream.core.engine import Engine, Session
+from zerostream.core.errors import Overloaded, RequestError
+from zerostream.core.events import Ending, Event, Step
+from zerostream.core.parameters import Parameters
+
+SLOTS = 1024
+WIDTH = 256
+"""The most streams in one step. More would gain little, and a new stream's first chunks could come too slowly."""
+BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768)
+"""On a GPU, rows are padded to one of these, each of which has its graphs."""
+FIRST_ROOM = 384
+"""Positions set aside after a prompt. A stream that outgrows its cache gets one of twice the size."""
+MEMORY_SHARE = 0.8
+"""Of the GPU's spare memory, what new streams may take. The rest is for those that grow, and for the steps."""
+STEP_FUNCTIONS = ("feed", "draw", "predict")
+"""The graphs of a step, whose launches a comparison counts."""
+STEP = Step()
+NOT_FINITE = "The model's logits are not finite: the checkpoint is damaged, or its values overflowed."
+
+
+class BatchedSession(Session):
+    """Its events gather in `events`, which its batch hands over whenever the session is stepped."""
+
+    batch: Batch[Any]
+    width = WIDTH
+
+    def __init__(self, batch: Batch[Any], request: Any, options: Options) -> None:
+        super().__init__(request, options)
+        self.batch, self.slot, self.events = batch, SLOTS, list[Event]()
+        self.ended = False
+        self.prompt: np.ndarray | None = None
+        """The rows [2, T] that are still to be fed, as the arguments of `embed`."""
+        self.cache: Tensor | None = None
+        self.seen: Tensor | None = None
+        self.forced: Tensor | None = None
+        self.traced: list[tuple[Tensor, ...]] | None = None
+        """Set to a list, it gets each step's choices and logits."""
+        self._counted = batch.counts.copy()
+
+    def end(self, event: Ending | Exception) -> None:
+        if not self.ended:
+            self.ended = True
+            self.events.append(event)
+
+    def account(self) -> None:
+        """Enter in its tally what the batch has run since the session joined."""
+        self.tally.counts.update(self.batch.counts - self._counted)
+        self.tally.used |= self.batch.used
+        self._counted = self.batch.counts.copy()
+
+
+S = TypeVar("S", bound=BatchedSession)
+
+
+class Batch(ABC, Generic[S]):
+    """The sessions of one model under one set of switches. The arrays have an entry for each slot, and one to pad."""
+
+    samplers: ClassVar[int] = 1
+    own_bytes = 0
+    """What a session holds on the device, besides its cache."""
+
+    def __init__(self, decoder: Decoder, capacity: int, options: Options) -> None:
+        self.options, self.device, self.capacity = options, decoder.norm.weight.device, capacity
+        self.decoder = BatchedDecoder(decoder, capacity, fused=options.fusion)
+        self.hidden = self.decoder.cos.new_zeros(BUCKETS[-1], decoder.config.width)
+        self.caches, self.positions, self.rooms, self.text_ids = np.zeros((4, SLOTS + 1), np.int64)
+        self.draws = np.zeros((self.samplers, SLOTS + 1), DRAW)
+        self.draws["slot"] = np.arange(SLOTS + 1)
+        self.free = list(reversed(range(SLOTS)))
+        self.counts, self.used = Counter[str](), set[tally.Cost]()
+        self.feeding, self.drawing = self.graphed(self.feed), self.graphed(self.draw)
+        self._position_bytes = self.decoder.new_cache(1).nbytes // self.decoder.page.positions
+        self._allowed, self._measured = 0.0, -np.inf
+
+    @abstractmethod
+    def embed(self, text_ids: Tensor, sources: Tensor) -> Tensor:
+        """The decoder's input. After a prompt, a row has its slot's entry of `text_ids`, and the slot as its source."""
+
+    @abstractmethod
+    def draw(self, draws: Tensor, traced: bool) -> tuple[Tensor, ...]:
+        """From the rows of `hidden` that `draws` [samplers, streams, 8] name: tokens and, if `traced`, logits."""
+
+    @abstractmethod
+    def advance(self, sessions: Sequence[S]) -> None:
+        """Take a step with `launch`, and give the sessions their events."""
+
+    def feed(self, rows: Tensor) -> None:
+        caches, positions, text_ids, sources = rows
+        self.hidden[: len(caches)] = self.decoder(self.embed(text_ids, sources), caches, positions)
+
+    def graphed(self, step: Callable[..., Any], switch: str = "steady_graph") -> Callable[..., Any]:
+        return Graphed(step, switch, limit=2 * len(BUCKETS), one_pool=True).under(self.options)
+
+    def join(self, session: S, positions: int) -> None:
+        """Give it a slot and a cache. Raises `Overloaded` if there is no room until another has left."""
+        needed = (SLOTS + 1 - len(self.free)) * self.own_bytes + (self.rooms.sum() + positions) * self._position_bytes
+        if not self.free or (len(self.free) < SLOTS and needed > self.allowed_bytes()):
+            raise Overloaded("The server is busy: the GPU's memory is taken by other streams. Try again shortly.")
+        cache = self.decoder.new_cache(positions)
+        session.slot = self.free.pop()
+        self._keep(session, cache)
+
+    def leave(self, session: S) -> None:
+        """Work that is queued for it comes before any for the next owner of its slot or its memory."""
+        if session.slot != SLOTS:
+            self.rooms[session.slot] = 0
+            self.free.append(session.slot)
+        session.slot, session.ended, session.cache, session.seen = SLOTS, True, None, None
+
+    def allowed_bytes(self) -> float:
+        if self.device.type != "cuda":
+            return np.inf
+        if (now := time.monotonic()) > self._measured + 1:  # asking takes too long to do for every session
+            spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            held = (SLOTS - len(self.free)) * self.own_bytes + self.rooms.sum() * self._position_bytes
+            self._allowed, self._measured = MEMORY_SHARE * (spare + held), now
+        return self._allowed
+
+    def start(self, session: S, prompt: np.ndarray, seed: int, sampling: Sequence[Sampling]) -> None:
+        """Begin a sequence in its slot. Its `seen` must be ready."""
+        self._grow(session, prompt.shape[1] + 1)
+        session.prompt, self.positions[session.slot] = prompt, 0
+        draws = self.draws[:, session.slot]
+        draws["settings"] = [(s.temperature, min(s.top_k, 2**24), s.top_p, s.repetition_penalty) for s in sampling]
+        draws["key"], draws["step"], draws["bias"], draws["forced"] = seed, 0, 0, 0
+        draws["seen"] = 0 if session.seen is None else session.seen.data_ptr()
+
+    def step(self, sessions: Sequence[S]) -> list[list[Event]]:
+        first = sessions[0].tally
+        with Tally(on_setup=first.on_setup, launches=first.launches).active() as shared:
+            self.advance(sessions)
+        self.counts.update(shared.counts)
+        self.used |= shared.used
+        first.short_of_memory |= shared.short_of_memory
+        happened, notable = [], shared.paid or shared.skipped
+        for session in sessions:
+            if notable:
+                session.tally.paid += shared.paid
+                session.tally.skipped |= shared.skipped
+            if session.ended:
+                session.account()
+            happened.append(session.events)
+            session.events = []
+        return happened
+
+    def launch(self, ready: Sequence[S]) -> tuple[list[S], Tensor, tuple[Tensor, ...]] | None:
+        """Queue a step for `ready`. Gives those that it draws for, their `draws`, and the result, if there are any."""
+        drawn = [session for session in ready if session.prompt is None]
+        slots = np.array([session.slot for session in drawn], np.int64)
+        if (full := np.flatnonzero(self.positions[slots] == self.rooms[slots])).size:
+            for index in full:
+                try:
+                    self._grow(drawn[index], min(self.capacity, 2 * int(self.rooms[slots[index]])))
+                except RuntimeError as error:  # there is no memory for this one, and the others go on
+                    drawn[index].end(error)
+            return self.launch([session for session in ready if not session.ended])
+        parts = [np.stack((self.caches[slots], self.positions[slots], self.text_ids[slots], slots))]
+        self.positions[slots] += 1
+        count, last_rows = len(drawn), list(range(len(drawn)))
+        for session in [session for session in ready if session.prompt is not None]:
+            if count < BUCKETS[-1]:
+                parts.append(self.take_prompt(session, count))
+                count += parts[-1].shape[1]
+                if session.prompt is None:
+                    drawn.append(session)
+                    last_rows.append(count - 1)
+        if not count:
+            return None
+        rows, draws = self._plan(parts, self.bucket(count), drawn, last_rows, self.bucket(len(drawn)))
+        self.feeding(rows)
+        return (drawn, draws, self.drawing(draws, drawn[0].traced is not None)) if drawn else None
+
+    def take_prompt(self, session: S, row: int) -> np.ndarray:
+        """As much of its prompt as fits from `row` on, as rows of the step."""
+        assert session.prompt is not None
+        piece, rest = session.prompt[:, : BUCKETS[-1] - row], session.prompt[:, BUCKETS[-1] - row :]
+        part, start = np.empty((4, piece.shape[1]), np.int64), self.positions[session.slot]
+        part[0], part[1], part[2:] = self.caches[session.slot], np.arange(start, start + piece.shape[1]), piece
+        self.positions[session.slot] += piece.shape[1]
+        session.prompt = rest if rest.size else None
+        return part
+
+    def bucket(self, count: int, buckets: Sequence[int] = BUCKETS) -> int:
+        return next(size for size in buckets if size >= count) if self.device.type == "cuda" else count
+
+    def warm(self) -> Iterator[Tensor]:
+        """Run each bucket on padding, the largest first so that the rest fit in its memory. Yields each `draws`."""
+        for size in reversed(BUCKETS if self.device.type == "cuda" else ()):
+            rows, draws = self._plan([], size, [], [], min(size, self.bucket(WIDTH)))
+            self.feeding(rows)
+            self.drawing(draws, False)
+            yield draws
+
+    def _plan(
+        self, parts: list[np.ndarray], rows: int, drawn: list[S], last_rows: list[int], streams: int
+    ) -> tuple[Tensor, Tensor]:
+        padding = np.zeros((4, rows - sum(part.shape[1] for part in parts)), np.int64)
+        padding[1] = -1
+        slots = np.array([session.slot for session in drawn] + [SLOTS] * (streams - len(drawn)), np.int64)
+        draws = self.draws.take(slots, axis=1)
+        draws["row"][:, : len(drawn)] = last_rows
+        self.draws["step"][:, slots] += 1
+        if drawn and (forced := drawn[0].forced) is not None:  # a traced session is stepped alone
+            draws["forced"][:, 0] = forced[len(drawn[0].traced or ())].data_ptr()
+        plan = upload(np.concatenate((np.hstack([*parts, padding]), draws.view(np.int64)), axis=None), self.device)
+        return plan[: 4 * rows].view(4, rows), plan[4 * rows :].view(self.samplers, streams, 8)
+
+    def _grow(self, session: S, positions: int) -> None:
+        if positions > self.rooms[session.slot] and (old := session.cache) is not None:
+            cache = self.decoder.new_cache(positions)
+            cache[: len(old)] = old
+            self._keep(session, cache)
+
+    def _keep(self, session: S, cache: Tensor) -> None:
+        session.cache, self.caches[session.slot] = cache, cache.data_ptr()
+        self.rooms[session.slot] = len(cache) * self.decoder.page.positions
+
+
+def has_paths(parameters: type[Parameters] | None) -> bool:
+    """Whether the workload with these parameters has a batched path."""
+    return parameters is not None and "path" in parameters.__dataclass_fields__
+
+
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the work that is queued there."""
+    host = torch.from_numpy(values)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def places(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The `row` and the `slot` of each stream."""
+    halves = draws.view(torch.int32)[0]
+    return halves[:, -2], halves[:, -1]
+
+
+class BatchingEngine(Engine):
+    """An engine with two paths. They round differently, so a session keeps to the one that it starts on."""
+
+    device: torch.device
+
+    def __init__(self, variants: Variants[Any]) -> None:
+        self._models, self._batches, self._sessions = variants, Cache[Options, Batch[Any]]("transform"), 0
+
+    @abstractmethod
+    def open_single(self, request: Any, options: Options) -> Session: ...
+
+    @abstractmethod
+    def open_batched(self, batch: Any, request: Any, options: Options) -> BatchedSession: ...
+
+    @abstractmethod
+    def new_batch(self, model: Any, options: Options) -> Batch[Any]: ...
+
+    def batch(self, options: Options) -> Batch[Any]:
+        if reason := self._obstacle():
+            raise RequestError(f"The batched path cannot run here: {reason}. Use the single path.")
+        if options.aoti:
+            tally.skip("aoti", "the batched path has no package, as it would need one for every number of rows")
+        model = self._models[Options(fp8=options.fp8, int8=options.int8)]
+        options = replace(options, aoti=False)
+        return self._batches.get(options, lambda: self.new_batch(model, options))
+
+    def open(self, request: Any, options: Options) -> Session:
+        # A caller who gives a seed expects one result, so the load must not choose the path.
+        shares = request.path == "auto" and self._sessions and not request.seed_given and not self._obstacle()
+        if shares or request.path == "batched":
+            session: Session = self.open_batched(self.batch(options), request, options)
+        else:
+            session = self.open_single(request, options)
+        self._sessions += 1
+        session.request = replace(request, path="single" if session.batch is None else "batched")
+        return session
+
+    def step(self, sessions: Sequence[Any], options: Options) -> list[list[Event]]:
+        batch = sessions[0].batch
+        return super().step(sessions, options) if batch is None else batch.step(sessions)
+
+    def close(self, session: Session) -> None:
+        self._sessions -= 1
+        session.batch.leave(session) if isinstance(session, BatchedSession) else super().close(session)
+
+    def warm(self, options: Options) -> Iterator[object]:
+        return iter(()) if self._obstacle() else self.batch(options).warm()
+
+    def trace_batched(self, request: Any, options: Options, forced: Tensor | None) -> list[tuple[Tensor, ...]]:
+        session = self.open_batched(self.batch(options), request, options)
+        session.forced, session.traced = None if forced is None else forced.contiguous(), []
+        try:
+            while not session.ended:
+                for event in session.batch.step([session])[0]:
+                    if isinstance(event, Exception):
+                        raise event
+        finally:
+            session.batch.leave(session)
+        return session.traced
+
+    def _obstacle(self) -> str | None:
+        return hardware.kernel_obstacle(self.device) or hardware.tf32_obstacle(self.device)

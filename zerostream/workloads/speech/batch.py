@@ -1,0 +1,249 @@
+"""Many speech requests at once: the talker and the predictor. `batched_vocoder` makes their sound."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from optim import Options, kernels
+from optim.layers.batched import BatchedDecoder
+from optim.layers.sampling import INVALID
+from zerostream.core.errors import RunError
+from zerostream.core.events import Ending
+from zerostream.workloads.batch import (
+    BUCKETS,
+    FIRST_ROOM,
+    NOT_FINITE,
+    SLOTS,
+    STEP,
+    Batch,
+    BatchedSession,
+    places,
+    upload,
+)
+from zerostream.workloads.readback import Readback
+from zerostream.workloads.speech.batched_codec import BatchedCodec
+from zerostream.workloads.speech.batched_vocoder import MAX_FRAMES, BatchedVocoder, Track
+from zerostream.workloads.speech.codec import Codec
+from zerostream.workloads.speech.config import CODEBOOKS
+from zerostream.workloads.speech.model import SpeechModel
+from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
+from zerostream.workloads.speech.script import Script
+
+if TYPE_CHECKING:
+    from zerostream.workloads.speech.engine import SpeechEngine
+
+TEXT_BLOCK = 256
+"""Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
+
+
+class Tables:
+    """What the batches of one engine share, whatever their switches."""
+
+    def __init__(self, model: SpeechModel, codec: Codec) -> None:
+        self.model, table = model, model.first_table
+        self.codec = BatchedCodec(
+            codec, torch.float16 if table.is_cuda and table.element_size() == 2 else torch.float32
+        )
+        self.projected = [model.to_predictor(rows) for rows in (table, *model.rest_tables.split(model.codebook_size))]
+        self.texts = table.new_empty(len(model.text_table), table.shape[1])
+        self._embedded: set[int] = set()
+
+    def embedded(self, ids: Sequence[int]) -> Sequence[int]:
+        """`ids`, once `texts` has their rows."""
+        for block in {each // TEXT_BLOCK for each in ids} - self._embedded:
+            rows = torch.arange(block * TEXT_BLOCK, min((block + 1) * TEXT_BLOCK, len(self.texts)))
+            self.texts[block * TEXT_BLOCK :][: len(rows)] = self.model.embed_text(rows)
+            self._embedded.add(block)
+        return ids
+
+
+class BatchedSpeech(BatchedSession):
+    batch: SpeechBatch
+    request: SpeechRequest
+
+    def __init__(self, batch: SpeechBatch, request: SpeechRequest, options: Options) -> None:
+        super().__init__(batch, request, options)
+        self.script, voice = Script(request, batch.engine.encode), request.voice
+        self.track = Track(self, batch.vocoder, voice.codes if voice else None)
+        self.voiced: Tensor | None = None
+        """The sound side of what is left of `prompt`, where that has more than ids."""
+        self._reference = voice.codes if voice else None
+        self._sizes = (min(size, MAX_FRAMES) for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])))
+        self._chunk_end = next(self._sizes)
+        first = request.segments[0].cap if request.segments else FIRST_ROOM
+        self.seen = torch.empty(len(batch.model.first_table), dtype=torch.bool, device=batch.device)
+        batch.join(self, (len(request.prompt) if request.segments else 0) + min(request.max_steps, first, FIRST_ROOM))
+
+    @property
+    def waiting(self) -> bool:
+        return self.script.waiting and self.prompt is None and self.track.idle and not self.events
+
+    def send(self, message: object) -> None:
+        self.script.send(message) if self.request.open_text else super().send(message)
+
+    def ending(self) -> Ending:
+        self.account()
+        return Ending("cancelled", self.script.ending().details)
+
+    def prepare(self) -> bool:
+        """Set its slot up for the next step, and say whether it can take one."""
+        script, batch = self.script, self.batch
+        if self.ended or self.prompt is not None:
+            return not self.ended
+        if script.over:
+            self.track.cut(script)
+            if self.track.idle:
+                self.end(script.ending())
+            return False
+        if script.waiting:
+            return False
+        if not script.speaking:
+            return self.track.frames == script.made and self._begin()  # the next prompt may need the last frames
+        text_id = script.text_id
+        batch.text_ids[self.slot] = batch.pad_id if text_id is None else batch.tables.embedded([text_id])[0]
+        batch.biases[self.slot] = batch.audio_or_end if script.may_end else batch.audio_only
+        return True
+
+    def take(self, first: int) -> bool:
+        """The first code of a frame. Says whether it is one, and not the end of a segment."""
+        script = self.script
+        if first == self.batch.end_id:
+            script.end_segment()
+            return False
+        self.track.anchored += script.anchoring
+        script.advance()
+        self.events.append(script.announce() or STEP)
+        if script.made == self._chunk_end:
+            self.track.cut(script)
+            self._chunk_end += next(self._sizes)
+        return True
+
+    def _begin(self) -> bool:
+        batch, request, script = self.batch, self.request, self.script
+        if self.track.anchor:
+            self._reference = np.stack(self.track.anchor)
+        prompt = script.begin()
+        rows = np.array((batch.tables.embedded(prompt.text_ids), prompt.codec_ids), np.int64)
+        rows[1] += batch.first_codes
+        try:
+            if request.voice or self._reference is not None:
+                self.voiced = sounds = batch.sounds[upload(rows[1].copy(), batch.device)]
+                if request.voice:
+                    sounds[prompt.speaker_row] += upload(request.voice.embedding, batch.device).to(sounds.dtype)
+                if self._reference is not None:
+                    sounds[-len(self._reference) :] += batch.model.embed_frames(upload(self._reference, batch.device))
+            assert self.seen is not None
+            self.seen.zero_()
+            batch.start(self, rows, script.seed, [request.sampling, request.predictor_sampling or request.sampling])
+        except RuntimeError as error:
+            self.end(error)
+        batch.biases[self.slot] = batch.audio_only
+        return not self.ended
+
+
+class SpeechBatch(Batch[BatchedSpeech]):
+    """The host waits for a step's first codes alone, and does all its work while the predictor draws the rest."""
+
+    samplers = 2
+
+    def __init__(self, engine: SpeechEngine, model: SpeechModel, tables: Tables, options: Options) -> None:
+        super().__init__(model.talker, CAPACITY, options)
+        self.engine, self.model, self.tables, ids, codec = engine, model, tables, engine.config.ids, tables.codec
+        self.vocoder, self.own_bytes = BatchedVocoder(self, codec, engine.seeded), codec.new_state().nbytes
+        self.predictor = BatchedDecoder(model.predictor, CODEBOOKS, fused=options.fusion)
+        self.predicting = self.graphed(self.predict, "predictor_graph")
+        self.biases = self.draws["bias"][0]
+        self.audio_only, self.audio_or_end = engine.loop.audio_only.data_ptr(), engine.loop.audio_or_end.data_ptr()
+
+        table = model.first_table
+        # What a row adds to its text: a slot's last frame, a row of a `voiced` prompt, nothing, or a codec id's vector.
+        self.first_codes = SLOTS + 1 + BUCKETS[-1] + 1
+        self.sounds = F.pad(table, (0, 0, self.first_codes, 0))
+        self.end_id, self.pad_id = ids.eos, tables.embedded([ids.text_pad])[0]
+        self._unread: tuple[list[BatchedSpeech | None], Readback] | None = None
+
+    def embed(self, text_ids: Tensor, sources: Tensor) -> Tensor:
+        return self.tables.texts[text_ids] + self.sounds[sources]
+
+    def take_prompt(self, session: BatchedSpeech, row: int) -> np.ndarray:
+        part = super().take_prompt(session, row)
+        if (voiced := session.voiced) is not None:
+            start, count = SLOTS + 1 + row, part.shape[1]
+            self.sounds[start : start + count], part[3] = voiced[:count], np.arange(start, start + count)
+            session.voiced = None if session.prompt is None else voiced[count:]
+        return part
+
+    def draw(self, draws: Tensor, traced: bool) -> tuple[Tensor, ...]:
+        run = kernels.for_tensor(draws, "batched")
+        logits = run.matmul(self.hidden[places(draws)[0]], self.model.first_head.weight)
+        first = run.sample(logits, draws[0])
+        return (first, logits) if traced else (first,)
+
+    def predict(self, draws: Tensor, first: Tensor, traced: bool) -> tuple[Tensor, ...]:
+        """Each stream's codes [streams, 16] and, if `traced`, their logits. The frame is left in `sounds`."""
+        run, model, (rows, slots) = kernels.for_tensor(draws, "batched"), self.model, places(draws)
+        hidden, count = self.hidden[rows], len(first)
+        if isinstance(linear := model.to_predictor, nn.Linear):
+            hidden = run.matmul(hidden, linear.weight, None, linear.bias)
+        cache = self.predictor.new_cache(count * CODEBOOKS)
+        caches = cache.data_ptr() + torch.arange(count, device=self.device) * cache[0].nbytes
+        positions = torch.arange(CODEBOOKS, device=self.device)[:, None].expand(-1, count).contiguous()
+        codes, logits = [first], []
+        for index, head in enumerate(model.rest_heads):
+            x = self.tables.projected[index][codes[-1]]
+            if index == 0:
+                state = self.predictor(torch.cat((hidden, x)), caches.repeat(2), positions[:2].flatten())[count:]
+            else:
+                state = self.predictor(x, caches, positions[index + 1], packed=False)
+            logits.append(run.matmul(state, head.weight))
+            codes.append(run.sample(logits[-1], draws[1], index + 1))
+        frames = torch.stack(codes, 1)
+        starts = torch.arange(0, len(model.rest_tables), model.codebook_size, device=self.device)
+        # Unlike `sum`, a bag is added up in one order at any size.
+        rest = F.embedding_bag(frames[:, 1:].clamp_min(0) + starts, model.rest_tables, mode="sum")
+        self.sounds[slots] = model.first_table[first] + rest
+        return (frames, torch.stack(logits, 1)) if traced else (frames,)
+
+    def advance(self, sessions: Sequence[BatchedSpeech]) -> None:
+        if step := self.launch([session for session in sessions if session.prepare()]):
+            drawn, draws, (first, *first_logits) = step
+            firsts, traced = Readback(first), drawn[0].traced
+            codes, *rest_logits = self.predicting(draws, first, traced is not None)
+            frames = Readback(codes)
+        self._read_frames()
+        self.vocoder.launch([session.track for session in sessions if session.track.due and not session.ended])
+        if step:
+            pairs = zip(drawn, firsts.wait().tolist(), strict=False)
+            self._unread = [session if session.take(code) else None for session, code in pairs], frames
+            if traced is not None and self._unread[0][0]:
+                traced.append((codes[0], first_logits[0][:1], rest_logits[0][0]))
+        self.vocoder.collect(wait=not step)
+
+    def leave(self, session: BatchedSpeech) -> None:
+        super().leave(session)
+        session.voiced = session.track.state = None
+
+    def warm(self) -> Iterator[Tensor]:
+        for draws in super().warm():
+            self.predicting(draws, draws.new_zeros(draws.shape[1]), False)
+            yield draws
+        if self.device.type == "cuda":
+            self.tables.embedded(range(0, len(self.tables.texts), TEXT_BLOCK))
+            self.vocoder.warm()
+
+    def _read_frames(self) -> None:
+        if self._unread:
+            (sessions, readback), self._unread = self._unread, None
+            frames = readback.wait().numpy().copy()
+            for session, frame, lowest in zip(sessions, frames, frames.min(1).tolist(), strict=False):
+                if session and lowest == INVALID:
+                    session.end(RunError(NOT_FINITE))
+                elif session:
+                    session.track.add(frame)
