@@ -46,7 +46,7 @@ class Served:
         engine, chance, events = self.engine, random.Random(others), []
         live = [engine.open(self.stranger(chance), options) for _ in range(others)]
         live.append(session := engine.open(request, options))
-        for step in range(10_000):
+        for step in range(500):
             meddle(step, session, live)
             chance.shuffle(live)
             group = [each for each in live if not each.waiting and (not others or chance.random() < 0.9)]

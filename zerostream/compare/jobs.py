@@ -105,16 +105,8 @@ def applicable(switches: Options, workload: Workload) -> Options:
 
 
 def _ablation(study: Study, everything: Options, complete: bool) -> Ablation:
-    arms = [study.arm(index) for index in range(len(study.arms))]
-    measured = dict(zip(study.arms, arms, strict=True))
-    return Ablation(
-        context=study.context(),
-        arms=arms,
-        floor=study.floor,
-        effects=[verdicts.effect(switch, everything, measured) for switch in everything.names],
-        winner=str(verdicts.winner(arms)),
-        complete=complete,
-    )
+    arms = {options: study.arm(index) for index, options in enumerate(study.arms)}
+    return verdicts.judge(study.context(), arms, everything, study.floor, complete)
 
 
 def _break_even(a: Arm, b: Arm) -> int | None:

@@ -6,19 +6,17 @@ them or step another job.
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import date
-from importlib import metadata
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-import numpy as np
-import torch
-
 from optim import Options, hardware
-from optim.measure import ab, tally
+from optim.measure import tally
+from optim.measure.rounds import MAX_ROUNDS as MAX_ROUNDS
+from optim.measure.rounds import MIN_ROUNDS, Timing, rounds, summarise, versions
 from zerostream.compare.budget import MIN_STEPS, Budget, Pace
 from zerostream.compare.report import Arm, Context
 from zerostream.core import clock
@@ -26,7 +24,6 @@ from zerostream.core.engine import Trace
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery, Status, Step
 from zerostream.core.fidelity import Fidelity
-from zerostream.core.receipt import by_kind
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Run, Runner
@@ -35,7 +32,6 @@ from zerostream.workloads.batch import STEP_FUNCTIONS, has_paths
 T = TypeVar("T")
 Working = Generator[Any, None, T]
 
-MIN_ROUNDS, MAX_ROUNDS = 4, 12
 MAX_STEPS = 128
 """For timed runs. More rounds narrow the interval; longer runs hardly do."""
 
@@ -125,13 +121,9 @@ class Study:
         quickest = min(range(len(self.arms)), key=lambda index: self.paces[index].step_ms)
         if not self.settling:  # whose steps all have the shapes that the probe met
             yield from self._run(request, self.arms[quickest], timed=False)
-        for done in range(MAX_ROUNDS):
-            if done >= fewest_rounds and done % 2 == 0:
-                two_rounds = sum(run.receipt.run_ms for runs in self.timed for run in runs[-2:]) / 1e3
-                if self.budget.left < 1.15 * two_rounds:
-                    return
+        for done, order in enumerate(rounds(len(self.arms), self.budget, fewest_rounds)):
             yield self._status(f"Timing round {done + 1}")
-            for index in ab.turn_order(range(len(self.arms)), done):
+            for index in order:
                 run = yield from self._run(request, self.arms[index])
                 if run.tally.paid:
                     run = yield from self._run(request, self.arms[index])
@@ -141,30 +133,13 @@ class Study:
 
     def arm(self, index: int) -> Arm:
         runs = self.timed[index]
-        last = runs[-1].receipt
-        gaps = np.concatenate([np.diff(run.step_times) for run in runs])
         functions = STEP_FUNCTIONS if self.request.path == "batched" else self.workload.step_functions
         counted = [self.launches[index][name] for name in functions if name in self.launches[index]]
         kernels, launches = map(sum, zip(*counted, strict=True)) if counted else (None, None)
-        typical = sorted(runs, key=_streaming_ms)[len(runs) // 2]
-        openings = self.openings[index : index + 1] or runs
-        return Arm(
-            switches=str(self.arms[index]),
-            engaged=last.engaged,
-            skipped=last.skipped,
-            speedup=ab.speedup(*([_streaming_ms(run) for run in arm] for arm in (self.timed[0], runs))),
-            steps_per_second=round(statistics.median(map(_rate, runs)), 3),
-            first_chunk_ms=round(statistics.median(run.arrivals[0][0] for run in openings), 2),
-            step_p50_ms=round(float(np.percentile(gaps, 50)), 3),
-            step_p95_ms=round(float(np.percentile(gaps, 95)), 3),
-            peak_memory_mb=last.peak_memory_mb,
-            kernels_per_step=kernels,
-            launches_per_step=launches,
-            setup=by_kind(cost for cost in runs[-1].tally.used if cost.kind != "upload"),
-            streaming_ms=[round(_streaming_ms(run), 4) for run in runs],
-            arrivals=[(round(ms, 2), steps) for ms, steps in typical.arrivals],
-            fidelity=self.fidelities[index],
-        )
+        opening, last = self.openings[index] if self.openings else None, runs[-1].receipt
+        timings, reference = ([_timing(run, opening) for run in arm] for arm in (runs, self.timed[0]))
+        outcome = last.engaged, last.skipped
+        return summarise(self.arms[index], timings, reference, self.fidelities[index], outcome, (kernels, launches))
 
     def context(self) -> Context:
         receipt = self.timed[0][-1].receipt
@@ -273,9 +248,7 @@ def _rate(run: Run) -> float:
     return (run.arrivals[-1][1] - run.arrivals[0][1]) / _streaming_ms(run) * 1e3
 
 
-def versions() -> dict[str, str]:
-    found = {"torch": str(torch.__version__)}
-    if torch.version.cuda:
-        found["cuda"] = torch.version.cuda
-        found.update({package.name: package.version for package in metadata.distributions(name="triton")})
-    return found
+def _timing(run: Run, opening: Run | None) -> Timing:
+    steps, first_ms = run.arrivals[-1][1] - run.arrivals[0][1], (opening or run).arrivals[0][0]
+    gaps = [later - earlier for earlier, later in pairwise(run.step_times)]
+    return Timing(_streaming_ms(run), steps, first_ms, gaps, run.arrivals, run.tally, run.receipt.peak_memory_mb)

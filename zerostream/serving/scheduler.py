@@ -131,7 +131,7 @@ class Scheduler:
         # A reader who has stopped reading holds nobody up: if its slot is wanted, its job runs on to the end.
         wanted: set[Runner] = {task.runner for task in self.queued}
         group: list[Task] = []
-        for task in sorted(self.active, key=attrgetter("due")):
+        for task in sorted(self.active, key=attrgetter("deadline")):
             if group and task.batch != group[0].batch:
                 continue
             if not task.waiting and (not task.handle.stalled or task.runner in wanted):
@@ -152,8 +152,7 @@ class Scheduler:
             pace.spend(max(0, end - (self._ended if last else start) - (first.tally.setup_ms - setup_ms) / 1e3))
         self._last, self._ended = group, end
         for task in group:
-            task.stepped = end
-            task.due = task.deadline
+            task.mark(start, end)
             if task.tally.short_of_memory:
                 task.tally.short_of_memory = False
                 self._evict()

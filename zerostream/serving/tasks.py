@@ -24,6 +24,8 @@ SETUP_MESSAGES = {
 }
 HORIZON = 3.0
 """Seconds. Listeners who are nearer than this to running dry come first. All other jobs take turns."""
+SHARE = 0.2
+"""Of the GPU's time, what a job that is no stream is sure of, however many listeners are running dry."""
 READING_SECONDS = 0.05
 """How long a step's output lasts, where it is not played."""
 
@@ -46,9 +48,10 @@ class Task:
         self.job, self.runner, self.handle, self.slots, self.background = job, runner, handle, slots, background
         self.queue, self.admitted = queue, False
         self.clock, self.tally = clock.Clock(), Tally(on_setup=self._announce)
-        self.arrived = self.stepped = self.due = time.perf_counter()
-        """When it came, when its latest step ended, and its `deadline` as of then."""
+        self.arrived = self.stepped = time.perf_counter()
+        """When it came, and when its latest step ended."""
         self.delivered = self.retries = 0
+        self._owed_from = 0.0
         self.finished = False
         self.error: BaseException | None = None
         self.after: Sequence[Task] = ()
@@ -58,7 +61,11 @@ class Task:
     @property
     def deadline(self) -> float:
         """The task with the earliest is stepped next."""
-        return self.stepped + (HORIZON if self._running else 0)
+        return 0.0 if time.perf_counter() >= self._owed_from else self.stepped + HORIZON
+
+    def mark(self, start: float, end: float) -> None:
+        """It has been stepped."""
+        self.stepped, self._owed_from = end, max(self._owed_from, start) + (end - start) / SHARE
 
     @property
     def restartable(self) -> bool:
@@ -107,6 +114,8 @@ class StreamTask(Task):
     """One request, as a session of its engine."""
 
     job: Stream
+    deadline = 0.0
+    """When its listener runs dry. Those who already have take turns, so a slow stream starves no other."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -123,10 +132,8 @@ class StreamTask(Task):
     def opening(self) -> bool:  # type: ignore[override]
         return self.run is None
 
-    @property
-    def deadline(self) -> float:
-        """When its listener runs dry. Those who already have take turns, so a slow stream starves no other."""
-        return min(max(self._dry_at, self.stepped), self.stepped + HORIZON)
+    def mark(self, start: float, end: float) -> None:
+        self.stepped, self.deadline = end, min(max(self._dry_at, end), end + HORIZON)
 
     @property
     def restartable(self) -> bool:

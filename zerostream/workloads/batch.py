@@ -156,10 +156,10 @@ class Batch(ABC, Generic[S]):
         self.counts.update(shared.counts)
         self.used |= shared.used
         first.short_of_memory |= shared.short_of_memory
-        happened, notable = [], shared.paid or shared.skipped
+        first.paid += shared.paid  # to one alone, so that receipts can be added up
+        happened = []
         for session in sessions:
-            if notable:
-                session.tally.paid += shared.paid
+            if shared.skipped:
                 session.tally.skipped |= shared.skipped
             if session.ended:
                 session.account()

@@ -9,8 +9,11 @@ from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs, r
 from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import ALL, applicable
 from zerostream.compare.tables import markdown
+from zerostream.core.spec import WorkloadSpec
+from zerostream.frontends.cli.files import write
 from zerostream.frontends.cli.flags import SET_HELP, Add, switches, use_flag, workload_command
-from zerostream.frontends.cli.running import prepare, results, write
+from zerostream.frontends.cli.running import prepare, results
+from zerostream.workloads.batch import has_paths
 from zerostream.workloads.registry import WORKLOADS
 
 EXHAUSTIVE_SECONDS = 180.0
@@ -30,19 +33,22 @@ def add_commands(add: Add) -> None:
             )
         if purpose := getattr(type(spec).create, "intelligibility", None):
             command.add_argument("--intelligibility", action="store_true", help=purpose)
-        _study_flags(command, f"{DEFAULT_SECONDS:g}")
+        _study_flags(command, spec, f"{DEFAULT_SECONDS:g}")
         command = workload_command(add, name, f"ablate on {name}", ablations)
         command.set_defaults(run=ablate)
         command.add_argument("--all", action="store_true", help="measure every combination")
         use_flag(command, default="all")
-        _study_flags(command, f"{DEFAULT_SECONDS:g}, or {EXHAUSTIVE_SECONDS:g} with --all")
+        _study_flags(command, spec, f"{DEFAULT_SECONDS:g}, or {EXHAUSTIVE_SECONDS:g} with --all")
 
     command = add("report", "print a saved report as Markdown")
     command.add_argument("file", type=Path, metavar="F.json")
     command.set_defaults(run=show_report)
 
 
-def _study_flags(parser: ArgumentParser, default: str) -> None:
+def _study_flags(parser: ArgumentParser, spec: WorkloadSpec, default: str) -> None:
+    parser.set_defaults(streams=1)
+    if has_paths(getattr(type(spec).create, "parameters", None)):
+        parser.add_argument("--streams", type=int, default=1, metavar="N", help="time this many at once, in a batch")
     parser.add_argument("--budget", type=float, metavar="SECONDS", help=f"time to fit into (default: {default})")
     parser.add_argument("--report", type=Path, metavar="F.json", help="also save the report")
     parser.add_argument("--json", action="store_true", help="print the report as JSON, not Markdown")
@@ -51,7 +57,7 @@ def _study_flags(parser: ArgumentParser, default: str) -> None:
 def compare(args: Namespace) -> None:
     workload, request = prepare(args)
     budget = DEFAULT_SECONDS if args.budget is None else args.budget
-    job = Compare(args.workload, request, args.a, args.b, budget, getattr(args, "intelligibility", False))
+    job = Compare(args.workload, request, args.a, args.b, budget, getattr(args, "intelligibility", False), args.streams)
     for event in results(workload, job, args):
         if not isinstance(event, Outputs):
             _publish(event, args)
@@ -64,7 +70,7 @@ def ablate(args: Namespace) -> None:
     workload, request = prepare(args)
     usual = EXHAUSTIVE_SECONDS if args.all else DEFAULT_SECONDS
     chosen = applicable(args.use or ALL, workload)
-    job = Ablate(args.workload, request, chosen, args.all, usual if args.budget is None else args.budget)
+    job = Ablate(args.workload, request, chosen, args.all, usual if args.budget is None else args.budget, args.streams)
     *_, final = results(workload, job, args)
     _publish(final, args)
 

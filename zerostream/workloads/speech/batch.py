@@ -221,7 +221,10 @@ class SpeechBatch(Batch[BatchedSpeech]):
         self.vocoder.launch([session.track for session in sessions if session.track.due and not session.ended])
         if step:
             pairs = zip(drawn, firsts.wait().tolist(), strict=False)
-            self._unread = [session if session.take(code) else None for session, code in pairs], frames
+            self._unread = (
+                [session if not session.ended and session.take(code) else None for session, code in pairs],
+                frames,
+            )
             if traced is not None and self._unread[0][0]:
                 traced.append((codes[0], first_logits[0][:1], rest_logits[0][0]))
         self.vocoder.collect(wait=not step)
