@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -136,6 +136,7 @@ class Graphed(Generic[R]):
             _chain(capture)
             capture.graph.instantiate()
         except RuntimeError as error:
+            _release_generator()
             if hardware.out_of_memory(error):
                 raise
             log.exception("Could not capture %s", self._label)
@@ -163,6 +164,12 @@ def _capture(step: Callable[..., Any], args: tuple[Any, ...], pool: Any = None) 
         if collecting:
             gc.enable()
     return _Capture(graph, static, outputs, recorded)
+
+
+def _release_generator() -> None:
+    """A capture that CUDA has invalidated leaves torch's generator in capture mode, until another capture ends."""
+    with suppress(RuntimeError):
+        _capture(torch.neg, (torch.zeros(1, device="cuda"),))
 
 
 def _chain(capture: _Capture) -> None:

@@ -16,7 +16,9 @@ from zerostream.workloads.text import Text
 PROMPT = "Explain how rainbows form."
 
 
-@pytest.mark.parametrize("kind", [*CASES, *VOICE_CASES])
+@pytest.mark.parametrize(
+    "kind", ["1b7", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("0b6", *VOICE_CASES))]
+)
 def test_logits_codes_and_audio_are_the_official_ones(tiny_checkpoints, tmp_path, device, tuned, kind):
     speech = Speech(str(tiny_checkpoints.get(kind) or write_checkpoint(tmp_path, voice_layout(kind))))
     stored, runner = np.load(FIXTURES / f"qwen3-tts-{kind}.npz"), runner_for(speech, device, "float32")
@@ -41,6 +43,7 @@ def text():
     return Text()
 
 
+@pytest.mark.slow
 def test_greedy_text_equals_transformers(text, device, tuned):
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(text.source.fetch(["*.safetensors"]), dtype=torch.float32)

@@ -53,8 +53,9 @@ class Study:
     def __init__(
         self, runner: Runner, request: Request, arms: Sequence[Options], seconds: float, streams: int = 1
     ) -> None:
-        path = "batched" if streams > 1 or request.path == "batched" else "single"  # whatever else is running
-        self.runner, self.request, self.arms, self.streams = runner, replace(request, path=path), arms, streams
+        # Every run has this seed, and must keep to one path whatever else is on the GPU.
+        request = replace(request, seed_given=True, path="batched" if streams > 1 else request.path)
+        self.runner, self.request, self.arms, self.streams = runner, request, arms, streams
         self.workload, self.budget = runner.workload, Budget(seconds)
         self.paces: list[Pace] = []
         self.launches: list[dict[str, tuple[int, int]]] = []

@@ -106,6 +106,11 @@ class Runner:
         """Started when first needed, and again if it has been evicted."""
         return self._engines.get(None, self._start_engine)
 
+    def slots(self, most: int) -> int:
+        """An engine may have fewer than its workload, which is known only once it has started."""
+        engine = self._engines.peek(None)
+        return 1 if engine is None else min(most, getattr(engine, "slots", None) or most)
+
     def new_tally(self) -> Tally:
         return Tally(on_setup=self.on_setup or (tally.current() or Tally()).on_setup)
 

@@ -46,6 +46,8 @@ class Scheduler:
         self._wake, self._stopping = threading.Event(), False
         self._last: list[Task] = []
         self._ended = 0.0
+        self._resume_at: float | None = None
+        """When the first of those who pace themselves can go on."""
         self._thread = threading.Thread(target=self._serve, name="zerostream-gpu", daemon=True)
         self._thread.start()
 
@@ -72,7 +74,7 @@ class Scheduler:
                     task.handle.finish(error)
                 self.active, self.queued, self._last, stepped = [], [], [], False
             if not (stepped or self._stopping):
-                self._wake.wait()
+                self._wake.wait(self._resume_at and self._resume_at - time.perf_counter())
 
     def _turn(self) -> bool:
         while self._arrivals:
@@ -101,7 +103,9 @@ class Scheduler:
         listeners = Counter(task.pace for task in self.active if not (task.background or task.waiting))
         load, held = sum(pace.load * count for pace, count in listeners.items() if pace), Counter[Runner]()
         for task in sorted(self.queued, key=attrgetter("background")):
-            if taken[task.runner] >= task.slots or (task.after and all(other.admitted for other in task.after)):
+            if taken[task.runner] >= task.runner.slots(task.slots):
+                continue
+            if task.after and all(other.admitted for other in task.after):
                 continue
             if load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED and not task.background:
                 held[task.runner] += 1
@@ -130,11 +134,13 @@ class Scheduler:
         """The most urgent task that can go on, with the most urgent of those that share its batch."""
         # A reader who has stopped reading holds nobody up: if its slot is wanted, its job runs on to the end.
         wanted: set[Runner] = {task.runner for task in self.queued}
-        group: list[Task] = []
+        group, now, self._resume_at = list[Task](), time.perf_counter(), None
         for task in sorted(self.active, key=attrgetter("deadline")):
             if group and task.batch != group[0].batch:
                 continue
-            if not task.waiting and (not task.handle.stalled or task.runner in wanted):
+            if (resume_at := task.resume_at) > now:
+                self._resume_at = min(resume_at, self._resume_at or resume_at)
+            elif not task.waiting and (not task.handle.stalled or task.runner in wanted):
                 group.append(task)
                 if task.batch is None or len(group) == task.width:
                     break

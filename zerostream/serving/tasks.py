@@ -39,6 +39,8 @@ class Task:
     """The most tasks of its batch that are stepped together."""
     pace: Pace | None = None
     """Where it has a listener to keep fed."""
+    resume_at = 0.0
+    """It is not stepped before this time."""
     opening = False
     """Its next step only sets it up."""
 
@@ -127,6 +129,10 @@ class StreamTask(Task):
     @property
     def waiting(self) -> bool:  # type: ignore[override]
         return self.run is not None and self.run.session.waiting
+
+    @property
+    def resume_at(self) -> float:  # type: ignore[override]
+        return getattr(self.run.session, "resume_at", 0.0) if self.run else 0.0
 
     @property
     def opening(self) -> bool:  # type: ignore[override]

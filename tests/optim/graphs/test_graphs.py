@@ -78,3 +78,24 @@ def test_launches_are_counted_with_and_without_the_graph():
         assert total.value.item() == 4
         found.append(tally.launches["accumulate"])
     assert found == [(3, 3), (5, 3)]  # a sum, an add and a product; then also a copy in and a copy out
+
+
+@pytest.mark.gpu
+def test_buckets_in_one_pool_keep_their_results_and_add_little_memory():
+    def step(x):
+        return (x.repeat(1, 2**18) + 1).sum(1)
+
+    graphed, inputs = Graphed(step, one_pool=True), [torch.rand(rows, 1, device="cuda") for rows in (64, 48, 32)]
+    for x in inputs * 2:
+        torch.testing.assert_close(graphed(x), step(x))
+    first, *later = (capture.pool_bytes for capture in graphed._captures.values())
+    assert sum(later) < first / 4
+
+
+@pytest.mark.gpu
+def test_random_draws_still_work_after_a_capture_that_cuda_invalidated():
+    with Tally().active() as counted:
+        Graphed(lambda x: x * x.sum().item())(torch.ones(4, device="cuda"))
+    assert "could not be captured" in counted.skipped["steady_graph"]
+    assert torch.randn(8, device="cuda").std() > 0
+    torch.cuda.empty_cache()

@@ -22,7 +22,9 @@ from zerostream.frontends.http.settings import Settings
 from zerostream.frontends.http.sockets import Socket
 from zerostream.frontends.http.voices import Voices
 from zerostream.frontends.http.wire import json_response
+from zerostream.serving.runner import default_options
 from zerostream.serving.service import BaseService
+from zerostream.serving.warm import Warm
 
 STARTING, READY, DRAINING = "starting", "ready", "draining"
 
@@ -89,7 +91,8 @@ class Api:
         """Put the models that have routes on the GPU, with their graphs. Until then `/health` says to wait."""
         for name, workload in self.service.workloads.items():
             if name in models.SERVED:
-                with self.service.submit(name, workload.example(), self.settings.use) as handle:
+                options = self.settings.use or default_options(workload)
+                with self.service.start(Warm(name, workload.example(), options)) as handle:
                     deque(handle, maxlen=0)
         if self.state == STARTING:
             self.state = READY
