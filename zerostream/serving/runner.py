@@ -109,7 +109,7 @@ class Runner:
     def slots(self, most: int) -> int:
         """An engine may have fewer than its workload, which is known only once it has started."""
         engine = self._engines.peek(None)
-        return 1 if engine is None else min(most, getattr(engine, "slots", None) or most)
+        return 1 if engine is None else min(most, engine.slots or most)
 
     def new_tally(self) -> Tally:
         return Tally(on_setup=self.on_setup or (tally.current() or Tally()).on_setup)

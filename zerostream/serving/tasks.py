@@ -132,7 +132,7 @@ class StreamTask(Task):
 
     @property
     def resume_at(self) -> float:  # type: ignore[override]
-        return getattr(self.run.session, "resume_at", 0.0) if self.run else 0.0
+        return self.run.session.resume_at if self.run else 0.0
 
     @property
     def opening(self) -> bool:  # type: ignore[override]

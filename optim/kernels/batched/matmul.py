@@ -136,7 +136,7 @@ def tile(rows: int, span: int, x: Tensor, weight: Tensor) -> tuple[int, int, int
         return 128, 128, 64, 8, 5 - weight.element_size()
     if rows > 64 and rows != 192:
         return 128, 64, 64, 4, 4
-    return max(16, power_of_two(rows)), 64, 128 if span % 128 == 0 else 64, 4, 3 if rows > 32 else 4
+    return min(64, max(16, power_of_two(rows))), 64, 64 if span % 128 else 128, 4, 3 if rows > 32 else 4
 
 
 def matmul(

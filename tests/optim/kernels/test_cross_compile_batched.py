@@ -7,6 +7,7 @@ from optim import DecoderConfig, kernels
 from optim.layers.batched import BatchedDecoder
 from optim.quantisation.weight_only import fp8, int8
 from tests.helpers import random_decoder
+from zerostream.workloads.batch import BUCKETS
 from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
 from zerostream.workloads.speech.codec import Codec
 from zerostream.workloads.speech.config import CodecConfig
@@ -47,7 +48,7 @@ def test_every_kernel_compiles_and_fits_in_the_shared_memory_of_every_card(archi
         monkeypatch.setattr(module, "launch", launch)
     monkeypatch.setattr(kernels, "for_tensor", lambda x, family: gpu)
     plain = random_decoder(DecoderConfig(1, 1024, 3072, 16, 8, 128), dtype=torch.bfloat16)
-    for rows in (16, 64, 128, 512):
+    for rows in BUCKETS:
         x, where = torch.zeros(rows, 1024, dtype=torch.bfloat16), torch.zeros(rows, dtype=torch.int64)
         BatchedDecoder(fp8(plain), 16, fused=True)(x, where, where, packed=False)
         BatchedDecoder(plain, 4096, fused=True)(x, where, where)
