@@ -14,6 +14,7 @@ from zerostream.core.events import Chunk, Ending
 from zerostream.core.parameters import END, OPEN
 from zerostream.workloads import batch
 from zerostream.workloads.speech import Speech
+from zerostream.workloads.speech import batch as speech_batch
 from zerostream.workloads.speech.codec import CodecState
 from zerostream.workloads.text import Text
 
@@ -94,6 +95,15 @@ def test_a_prompt_fed_in_pieces_and_a_cache_that_grows_change_nothing(served, mo
     monkeypatch.setattr(batch.Batch, "join", lambda self, session, _, join=batch.Batch.join: join(self, session, 1))
     assert bits(served.among(request, options, 0, lambda _, session, live: rooms.add(len(session.cache)))) == whole
     assert len(rooms) > 1
+
+
+def test_the_ways_of_a_crowded_batch_change_nothing(served, monkeypatch):
+    options = served.options("fusion")
+    requests = [fixed(served.request(), steps) for steps in (1, 4)]
+    alone = [bits(served.among(request, options)) for request in requests]
+    monkeypatch.setattr(speech_batch, "FEW", 0)
+    monkeypatch.setattr(speech_batch, "CROWD", 0)
+    assert [bits(served.among(request, options, 2)) for request in requests] == alone
 
 
 def pad_prompt(served, request, rows):

@@ -100,8 +100,9 @@ class Scheduler:
         if not self.queued:
             return False
         taken, started = Counter(map(attrgetter("runner"), self.active)), 0
-        listeners = Counter(task.pace for task in self.active if not (task.background or task.waiting))
-        load, held = sum(pace.load * count for pace, count in listeners.items() if pace), Counter[Runner]()
+        if (load := _load(self.active)) > MAX_LOAD:  # only then is it worth asking each whether it is idle
+            load = _load([task for task in self.active if not task.waiting])
+        held = Counter[Runner]()
         for task in sorted(self.queued, key=attrgetter("background")):
             if taken[task.runner] >= task.runner.slots(task.slots):
                 continue
@@ -205,6 +206,12 @@ class Scheduler:
 
     def _evict(self, *also: Task, jobs: int = 1) -> bool:
         return self.residency.evict({cost for task in (*self.active, *also) for cost in task.tally.used}, jobs)
+
+
+def _load(tasks: list[Task]) -> float:
+    """The share of the scheduler's time that their listeners need."""
+    listeners = Counter([task.pace for task in tasks if not task.background])
+    return sum(pace.load * count for pace, count in listeners.items() if pace)
 
 
 _starting = threading.Lock()

@@ -91,6 +91,10 @@ def chained_matmul(
         if SCALED and x.dtype == tl.bfloat16:
             weight = to_bfloat16(weight)
         y = tl.dot(weight.to(x.dtype), x, y, input_precision="ieee")
+        if SCALED and PTX:
+            # Using the sum makes the loop wait for it. Otherwise Triton overwrites the registers that hold the widened
+            # weights while the matrix units may still be reading them, which now and then gives a NaN.
+            y = tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
     y = tl.trans(y * scale + bias)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N // 2, 2)))

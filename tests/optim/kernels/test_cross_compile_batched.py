@@ -1,5 +1,7 @@
 """The batched kernels build for the H100 (sm_90) and for ZeroGPU's card (sm_120), at full size and every tile."""
 
+import re
+
 import pytest
 import torch
 
@@ -67,4 +69,6 @@ def test_every_kernel_compiles_and_fits_in_the_shared_memory_of_every_card(archi
         before, _ = compiled.asm["ptx"].split("griddepcontrol.wait")
         assert "st.global" not in before, key
         assert "cp.async" not in before, key
+        if "'SCALED': True" in key:  # no product may be left running on registers that the next round overwrites
+            assert set(re.findall(r"wgmma.wait_group\S* (\d)", compiled.asm["ptx"])) <= {"0"}, key
         assert compiled.metadata.shared <= 99 * 1024, key

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import signal
 import socket
@@ -82,6 +83,10 @@ def run(api: Api, listener: socket.socket) -> None:
     """Serve the routes alone, until SIGTERM or Ctrl-C."""
     log_requests()
     api.state = STARTING
+    # A full collection would stop every stream for longer than a first chunk plays. Models go to the GPU after this,
+    # so they can still be collected.
+    gc.freeze()
+    gc.set_threshold(20_000)
     with suppress(KeyboardInterrupt), serving(api, listener), on_sigterm(api.drain):
         api.warm()
         announce(*listener.getsockname()[:2])

@@ -41,6 +41,10 @@ if TYPE_CHECKING:
 
 TEXT_BLOCK = 256
 """Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
+FEW = 32
+"""With up to this many streams the host has time to wait for the talker, so that newcomers can catch the next step."""
+CROWD = 192
+"""With more, a lone first frame might run out before the next chunk comes, so it is sent together with that."""
 
 
 class Tables:
@@ -77,9 +81,9 @@ class BatchedSpeech(BatchedSession):
         self._reference = voice.codes if voice else None
         self._sizes = (min(size, MAX_FRAMES) for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])))
         self._chunk_end = next(self._sizes)
-        first = request.segments[0].cap if request.segments else FIRST_ROOM
         self.seen = torch.empty(len(batch.model.first_table), dtype=torch.bool, device=batch.device)
-        batch.join(self, (len(request.prompt) if request.segments else 0) + min(request.max_steps, first, FIRST_ROOM))
+        rows, cap = (len(request.prompt), request.segments[0].cap) if request.segments else (0, FIRST_ROOM)
+        batch.join(self, rows + min(request.max_steps, cap, FIRST_ROOM))
 
     @property
     def waiting(self) -> bool:
@@ -97,12 +101,13 @@ class BatchedSpeech(BatchedSession):
         script, batch = self.script, self.batch
         if self.ended or self.prompt is not None:
             return not self.ended
-        if script.over:
+        if script.over or script.waiting:
+            self.track.release()
+            if not script.over:
+                return False
             self.track.cut(script)
             if self.track.idle:
                 self.end(script.ending())
-            return False
-        if script.waiting:
             return False
         if not script.speaking:
             return self.track.frames == script.made and self._begin()  # the next prompt may need the last frames
@@ -149,7 +154,7 @@ class BatchedSpeech(BatchedSession):
 
 
 class SpeechBatch(Batch[BatchedSpeech]):
-    """The host waits for a step's first codes alone, and does all its work while the predictor draws the rest."""
+    """The next step needs only this one's first codes, so the host queues it while the predictor draws the rest."""
 
     samplers = 2
 
@@ -167,6 +172,7 @@ class SpeechBatch(Batch[BatchedSpeech]):
         self.first_codes = SLOTS + 1 + BUCKETS[-1] + 1
         self.sounds = F.pad(table, (0, 0, self.first_codes, 0))
         self.end_id, self.pad_id = ids.eos, tables.embedded([ids.text_pad])[0]
+        self._drawn: tuple[list[BatchedSpeech], Readback, Readback] | None = None
         self._unread: tuple[list[BatchedSpeech | None], Readback] | None = None
 
     def embed(self, text_ids: Tensor, sources: Tensor) -> Tensor:
@@ -212,26 +218,23 @@ class SpeechBatch(Batch[BatchedSpeech]):
         return (frames, torch.stack(logits, 1)) if traced else (frames,)
 
     def advance(self, sessions: Sequence[BatchedSpeech]) -> None:
+        self._read_firsts()
         if step := self.launch([session for session in sessions if session.prepare()]):
             drawn, draws, (first, *first_logits) = step
             firsts, traced = Readback(first), drawn[0].traced
             codes, *rest_logits = self.predicting(draws, first, traced is not None)
-            frames = Readback(codes)
+            self._drawn = drawn, firsts, Readback(codes)
         self._read_frames()
         self.vocoder.launch([session.track for session in sessions if session.track.due and not session.ended])
-        if step:
-            pairs = zip(drawn, firsts.wait().tolist(), strict=False)
-            self._unread = (
-                [session if not session.ended and session.take(code) else None for session, code in pairs],
-                frames,
-            )
-            if traced is not None and self._unread[0][0]:
+        if step and len(drawn) <= FEW:
+            self._read_firsts()
+            if traced is not None and drawn[0].script.made > len(traced):
                 traced.append((codes[0], first_logits[0][:1], rest_logits[0][0]))
-        self.vocoder.collect(wait=not step)
+        self.vocoder.collect(wait=not step, crowded=len(sessions) > CROWD)
 
     def leave(self, session: BatchedSpeech) -> None:
         super().leave(session)
-        session.voiced = session.track.state = None
+        session.voiced = session.track.state = session.track.session = None
 
     def warm(self) -> Iterator[Tensor]:
         for draws in super().warm():
@@ -241,12 +244,20 @@ class SpeechBatch(Batch[BatchedSpeech]):
             self.tables.embedded(range(0, len(self.tables.texts), TEXT_BLOCK))
             self.vocoder.warm()
 
+    def _read_firsts(self) -> None:
+        if self._drawn:
+            self._read_frames()  # in case the last step failed before it could
+            (sessions, firsts, frames), self._drawn = self._drawn, None
+            pairs = zip(sessions, firsts.wait().tolist(), strict=False)
+            self._unread = [each if not each.ended and each.take(code) else None for each, code in pairs], frames
+
     def _read_frames(self) -> None:
-        if self._unread:
-            (sessions, readback), self._unread = self._unread, None
-            frames = readback.wait().numpy().copy()
-            for session, frame, lowest in zip(sessions, frames, frames.min(1).tolist(), strict=False):
-                if session and lowest == INVALID:
-                    session.end(RunError(NOT_FINITE))
-                elif session:
-                    session.track.add(frame)
+        if self._unread is None:
+            return
+        (sessions, readback), self._unread = self._unread, None
+        frames = readback.wait().numpy().copy()
+        for session, frame, lowest in zip(sessions, frames, frames.min(1).tolist(), strict=False):
+            if session and lowest == INVALID:
+                session.end(RunError(NOT_FINITE))
+            elif session and not session.ended:
+                session.track.add(frame)

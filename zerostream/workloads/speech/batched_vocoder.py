@@ -35,7 +35,9 @@ class Track:
     """One session's way through the codec. A `reference` [F, 16] comes first, so that the rest is its sequel."""
 
     def __init__(self, session: BatchedSession, vocoder: BatchedVocoder, reference: np.ndarray | None) -> None:
-        self.session, self.codes = session, [] if reference is None else list(reference)
+        self.session: BatchedSession | None = session
+        self.held: list[AudioChunk] = []
+        self.codes = [] if reference is None else list(reference)
         with vocoder.aside():
             self.state: Tensor | None = vocoder.codec.new_state()
         self.due = deque[tuple[int, Labels]](
@@ -50,7 +52,12 @@ class Track:
 
     @property
     def idle(self) -> bool:
-        return not (self.due or self.decoding)
+        return not (self.due or self.decoding or self.held)
+
+    def release(self) -> None:
+        if self.session:
+            self.session.events += self.held
+        self.held = []
 
     def add(self, frame: np.ndarray) -> None:
         self.codes.append(frame)
@@ -94,7 +101,7 @@ class BatchedVocoder:
             if sum(track.due[0][0] for track in left) < MAX_FRAMES // 2:  # they can share the next step's call
                 break
 
-    def collect(self, wait: bool) -> None:
+    def collect(self, wait: bool, crowded: bool) -> None:
         """Hand over the chunks that are done. Short ones are waited for, as their listeners have little in hand."""
         running = self._running
         while running and (wait or len(running) > CALLS or running[0][2] is None or running[0][2].query()):
@@ -103,11 +110,12 @@ class BatchedVocoder:
             for track, codes, labels in chunks:
                 heard, start = samples[start : start + len(codes)].ravel(), start + len(codes)
                 track.decoding -= 1
-                if labels is None or track.session.ended:
+                if labels is None or track.session is None or track.session.ended:
                     continue
                 if np.isfinite(heard).all():
-                    chunk = AudioChunk(len(codes), heard.clip(-1, 1), codes, seeded=self.seeded, **labels)
-                    track.session.events.append(chunk)
+                    track.held.append(AudioChunk(len(codes), heard.clip(-1, 1), codes, seeded=self.seeded, **labels))
+                    if not (crowded and len(codes) == len(track.held) == 1):
+                        track.release()
                 else:
                     track.session.end(RunError(NOT_FINITE))
 

@@ -1,0 +1,98 @@
+"""Who is admitted and who is stepped, with an engine whose steps take a known time on a simulated clock."""
+
+import time
+
+import pytest
+
+from tests.helpers import NONE, runner_for
+from zerostream.core.engine import Engine, Session
+from zerostream.core.errors import Overloaded
+from zerostream.core.events import Chunk, Ending, Step
+from zerostream.core.requests import Request
+from zerostream.core.workload import Workload
+from zerostream.serving import scheduler
+from zerostream.serving.handle import Handle
+from zerostream.serving.jobs import Stream
+from zerostream.serving.tasks import StreamTask
+
+
+class World(Workload, Engine):
+    """A step takes `cost(streams)` seconds, and makes 80 ms for each. There is memory for `room` sessions."""
+
+    name, step_name, step_seconds, model, weights, slots = "world", "frame", 0.08, "world", "trained", 1000
+    load = join = example = gpu_seconds = trace = lambda self: None
+
+    def __init__(self, monkeypatch, cost, width=None, room=1000):
+        self.cost, self.width, self.room, self.now = cost, width, room, 0.0
+        self.most = self.opened = self.underruns = 0
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(scheduler.Scheduler, "_serve", lambda self: None)
+        self.scheduler, self.runner, self.handles = scheduler.Scheduler(), runner_for(self), []
+
+    def start(self, device, dtype, store):
+        return self
+
+    def open(self, request, options):
+        if self.opened == self.room:
+            raise Overloaded("No room.")
+        session = Session(request, options)
+        session.batch, session.width, session.made, session.dry_at = self.width, self.width, 0, None
+        self.opened += 1
+        self.most = max(self.most, self.opened)
+        return session
+
+    def step(self, sessions, options):
+        assert len(sessions) <= (self.width or 1)
+        self.now += self.cost(len(sessions))
+        for session in sessions:
+            self.underruns += self.now > (session.dry_at or self.now)
+            session.made, session.dry_at = session.made + 1, (session.dry_at or self.now) + 0.08
+        return [[Step(), Chunk(1), *[Ending("end")] * (each.made == each.request.max_steps)] for each in sessions]
+
+    def close(self, session):
+        self.opened -= 1
+
+    def serve(self, arrivals, queue=None, steps=40):
+        arrivals = list(arrivals)
+        while arrivals or self.scheduler.active or self.scheduler.queued:
+            while arrivals and arrivals[0] <= self.now:
+                arrivals.pop(0)
+                self.handles.append(Handle())
+                job = Stream("world", Request(seed=0, max_steps=steps), NONE)
+                self.scheduler.add(StreamTask(job, self.runner, self.handles[-1], 1000, queue=queue))
+            if not self.scheduler._turn():
+                self.now += 0.001
+        return [handle.error for handle in self.handles]
+
+
+@pytest.mark.parametrize(
+    ("cost", "width", "sustained"), [(lambda n: 0.002, None, 12.5), (lambda n: 0.004 + n / 4000, 16, 50)]
+)
+def test_twice_the_sustainable_load_is_refused_and_nobody_admitted_runs_dry(monkeypatch, cost, width, sustained):
+    world = World(monkeypatch, cost, width)
+    errors = world.serve([index / (2 * sustained) for index in range(int(16 * sustained))], queue=4)
+    refused = [error for error in errors if error]
+    assert all(isinstance(error, Overloaded) for error in refused)
+    assert 0.2 < len(refused) / len(errors) < 0.55
+    assert world.underruns == 0
+    assert world.most > 2 * sustained
+    assert max(handle.receipt.queue_ms for handle in world.handles if handle.receipt) < 3000
+
+
+def test_without_the_limit_they_would_run_dry(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_LOAD", 1e9)
+    world = World(monkeypatch, lambda n: 0.002)
+    world.serve([index / 25 for index in range(200)])
+    assert world.underruns > 0
+
+
+def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):
+    world = World(monkeypatch, lambda n: 0.5)
+    assert world.serve([index for index in range(12)]) == [None] * 12
+    assert world.most == scheduler.ALWAYS_ADMITTED
+
+
+def test_those_for_whom_there_is_no_memory_wait_their_turn(monkeypatch):
+    world = World(monkeypatch, lambda n: 0.004, 16, room=3)
+    assert world.serve([0] * 10, steps=5) == [None] * 10
+    assert world.most == 3
