@@ -88,7 +88,7 @@ def test_without_the_limit_they_would_run_dry(monkeypatch):
 
 def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):
     world = World(monkeypatch, lambda n: 0.5)
-    assert world.serve([index for index in range(12)]) == [None] * 12
+    assert world.serve(range(12)) == [None] * 12
     assert world.most == scheduler.ALWAYS_ADMITTED
 
 
