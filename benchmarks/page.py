@@ -1,6 +1,6 @@
 """The page in Chromium, fed by engine doubles at the H100's pace. It needs no GPU, and takes about five minutes.
 
-python -m benchmarks.page
+python -m benchmarks.page      # writes results/page.json, and its table in docs/page.md
 """
 
 from __future__ import annotations
@@ -8,7 +8,9 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import shutil
+import socket
 import time
 from datetime import date
 from itertools import pairwise
@@ -19,17 +21,24 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 from benchmarks.doubles import SpeechDouble, VideoDouble
 from benchmarks.work import SCENE, SENTENCE
+from zerostream.compare.tables import Table, markdown_table
 from zerostream.frontends.page import launch
 from zerostream.serving.catalogue import Catalogue
 from zerostream.serving.service import Service
 
 RESULTS = Path(__file__).parent / "results" / "page.json"
+DOCS = Path(__file__).parents[1] / "docs" / "page.md"
 REAL_TIME = {"speech": 48.8, "video": 51.9 / 16}
 """The H100's, from race.json and video.json."""
 SIZES = {"speech": 20_000, "video": 120}
 """Characters and seconds: the most that the page takes."""
 LIMITS = {"longest_task_cpu_ms": 200, "stop_engine_ms": 500, "stop_page_ms": 500, "gaps": 0, "work_ratio": 13}
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+LONG_TASKS = """() => {
+  window.longest = 50; // shorter ones are not reported
+  const note = (list) => (window.longest = Math.max(window.longest, ...list.getEntries().map((task) => task.duration)));
+  new PerformanceObserver(note).observe({ type: "longtask" });
+}"""
 WATCH = """
 window.scheduled = [];
 window.stalls = 0;
@@ -40,6 +49,12 @@ AudioBufferSourceNode.prototype.start = function (when) {
   return start.call(this, when);
 };
 document.addEventListener("waiting", ({ target }) => (window.stalls += target.currentTime > 0), true);"""
+
+
+def free_port() -> int:
+    """Gradio cannot be given port 0."""
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
 
 
 def gaps(page: Page) -> int:
@@ -65,13 +80,8 @@ def visit(browser: Browser, url: str, name: str, size: int) -> Page:
     return page
 
 
-def begin(page: Page, name: str) -> None:
-    page.locator(f"#{name}-live .zs-start").click()
-    page.locator(f"#{name}-live .zs-play").click()  # noise does not play by itself
-
-
 def until(page: Page, name: str, status: str) -> None:
-    """Playwright's own waiting polls in the page, which would count as its work."""
+    """Playwright's own waiting polls ever more slowly, which would count against Stop."""
     page.locator(f"#{name}-live .zs-status").evaluate(
         """(line, status) => new Promise((resolve) => {
           const check = () => new RegExp(status).test(line.textContent) && resolve();
@@ -82,44 +92,56 @@ def until(page: Page, name: str, status: str) -> None:
     )
 
 
-def longest_task(trace: bytes) -> dict[str, float]:
-    events = json.loads(trace)["traceEvents"]
-    main = {(each["pid"], each["tid"]) for each in events if each.get("args", {}).get("name") == "CrRendererMain"}
-    tasks = [each for each in events if each["name"] == "RunTask" and (each["pid"], each["tid"]) in main]
-    return {
-        "longest_task_cpu_ms": round(max(task.get("tdur", 0) for task in tasks) / 1e3, 1),
-        "longest_task_wall_ms": round(max(task.get("dur", 0) for task in tasks) / 1e3, 1),
-    }
+class Meter:
+    """The main thread's CPU time. It is read between tasks, so no task took more than the most between two readings."""
+
+    def __init__(self, page: Page) -> None:
+        self.page, self.tools = page, page.context.new_cdp_session(page)
+        self.tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+        page.evaluate(LONG_TASKS)
+        self.readings = [self._read()]
+
+    def until(self, condition: str) -> float:
+        """Gives the milliseconds so far."""
+        while True:
+            over = self.tools.send("Runtime.evaluate", {"expression": f"Boolean({condition})"})["result"]["value"]
+            self.readings.append(self._read())
+            if over:
+                return self.readings[-1] - self.readings[0]
+            time.sleep(0.05)
+
+    def longest(self) -> dict[str, int]:
+        wall, cpu = self.page.evaluate("window.longest"), max(b - a for a, b in pairwise(self.readings))
+        return {"longest_task_cpu_ms": round(min(cpu, wall)), "longest_task_wall_ms": round(wall)}
+
+    def _read(self) -> float:
+        found = {each["name"]: each["value"] for each in self.tools.send("Performance.getMetrics")["metrics"]}
+        return (found["TaskDuration"] - found["DevToolsCommandDuration"]) * 1e3
 
 
 def whole(browser: Browser, url: str, name: str, size: int) -> dict[str, Any]:
-    """Work is the main thread's CPU time from the press to the receipt. Video then plays to its end."""
-    page = visit(browser, url, name, size)
-    tools = page.context.new_cdp_session(page)
-    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
-
-    def work() -> float:
-        return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "TaskDuration")
-
-    browser.start_tracing(page=page, categories=["disabled-by-default-devtools.timeline"])
-    before, start = work(), time.monotonic()
-    begin(page, name)
-    until(page, name, "Done|Failed")
-    spent, seconds = work() - before, time.monotonic() - start
+    """Work is counted from the press to the receipt. Video then plays to its end, and the file is downloaded."""
+    page, within = visit(browser, url, name, size), f"document.querySelector('#{name}-live"
+    meter, start = Meter(page), time.monotonic()
+    page.locator(f"#{name}-live .zs-start").click()
+    meter.until(f"!{within} .zs-play').disabled")
+    page.locator(f"#{name}-live .zs-play").dispatch_event("click")  # noise does not play by itself
+    work, seconds = meter.until(f"/Done|Failed/.test({within} .zs-status').textContent)"), time.monotonic() - start
     if name == "video":
-        page.wait_for_function("document.querySelector('.zs-screen').ended", polling=1000)
+        meter.until(f"{within} .zs-screen').ended")
     played, length = page.locator(f"#{name}-live .zs-seek").evaluate("bar => [Number(bar.value), Number(bar.max)]")
     found = gaps(page)
     with page.expect_download() as saving:
         page.locator(f"#{name}-live .zs-download").click()
+    meter.until("true")
     row = {
         "output_seconds": round(length, 1),
         "megabits_a_second": round(saving.value.path().stat().st_size * 8 / 1e6 / length, 2),
         "delivered_in_seconds": round(seconds, 1),
         "played_seconds": round(played, 1),
         "gaps": found,
-        "work_ms": round(spent * 1e3),
-        **longest_task(browser.stop_tracing()),
+        "work_ms": round(work),
+        **meter.longest(),
     }
     page.close()
     return row
@@ -128,7 +150,8 @@ def whole(browser: Browser, url: str, name: str, size: int) -> dict[str, Any]:
 def stopping(browser: Browser, url: str, name: str, size: int, double: Any, after: float) -> dict[str, float]:
     """From the click until the engine is free, and until the page has the receipt."""
     page = visit(browser, url, name, size)
-    begin(page, name)
+    for button in ("start", "play"):
+        page.locator(f"#{name}-live .zs-{button}").click()
     page.locator(f"#{name}-live .zs-stop").hover()
     page.wait_for_timeout(after * 1e3)
     page.mouse.down()
@@ -145,6 +168,21 @@ def stopping(browser: Browser, url: str, name: str, size: int, double: Any, afte
     }
 
 
+def documented(result: dict[str, Any]) -> str:
+    """docs/page.md, with `result` in it."""
+    header = ["", "Output", "Arrived in", "Work", "Against a tenth", "No task over, CPU / wall", "Stop", "Gaps"]
+    line = (
+        "{workload}|{output_seconds:,.0f} s|{delivered_in_seconds} s|{work_ms:,} ms|{work_ratio}×|"
+        "{longest_task_cpu_ms:.0f} / {longest_task_wall_ms:.0f} ms|{stop_page_ms} ms|{gaps}"
+    )
+    table = markdown_table(Table("", header, [line.format(**row).split("|") for row in result["rows"]]))
+    where = (
+        "Chromium {chromium} and the server shared {cores} cores, whose load beforehand was {load_before}, on {date}."
+    )
+    section = f"<!-- page -->\n{where.format(**result)}\n\n{table}\n<!-- /page -->"
+    return re.sub(r"<!-- page -->.*<!-- /page -->", section, DOCS.read_text("utf-8"), flags=re.DOTALL)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=list(SIZES))
@@ -152,7 +190,14 @@ def main() -> None:
     args = parser.parse_args()
     doubles: dict[str, Any] = {"speech": SpeechDouble(REAL_TIME["speech"]), "video": VideoDouble(REAL_TIME["video"])}
     load, rows = os.getloadavg()[0], []
-    app = launch(Catalogue(doubles), Service(doubles), prevent_thread_lock=True, quiet=True)
+    app = launch(
+        Catalogue(doubles),
+        Service(doubles),
+        server_port=free_port(),
+        prevent_thread_lock=True,
+        quiet=True,
+        mcp_server=False,
+    )
     url = str(app.local_url)
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
@@ -165,7 +210,10 @@ def main() -> None:
             print(json.dumps(rows[-1]), flush=True)
         about = {"chromium": browser.version, "cores": os.cpu_count(), "load_before": round(load, 1)}
     app.close()
-    args.out.write_text(json.dumps({**about, "date": date.today().isoformat(), "rows": rows}, indent=1) + "\n")
+    result = {**about, "date": date.today().isoformat(), "rows": rows}
+    args.out.write_text(json.dumps(result, indent=1) + "\n")
+    if args.out == RESULTS:
+        DOCS.write_text(documented(result), "utf-8")
     if over := [f"{row['workload']} {key}" for row in rows for key, most in LIMITS.items() if row[key] > most]:
         raise SystemExit(f"Over the limit: {', '.join(over)}.")
 

@@ -11,6 +11,6 @@ _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "results" if (_PACKAGE / "results").is_dir() else _PACKAGE.parent / "benchmarks" / "results"
 
 
-def recorded() -> dict[str, Comparison | Ablation]:
-    """By name, such as `speech-0.6b`."""
-    return {path.stem.removeprefix("ablation-"): load(path) for path in sorted(FOLDER.glob("ablation-*.json"))}
+def recorded(kind: str = "ablation") -> dict[str, Comparison | Ablation]:
+    """By name, such as `speech`."""
+    return {path.stem.removeprefix(f"{kind}-"): load(path) for path in sorted(FOLDER.glob(f"{kind}-*.json"))}

@@ -28,6 +28,7 @@ def launched(workloads, gpu=None, **options):
     for workload in catalogue.workloads.values():
         workload.load()
     service = Service(catalogue.workloads)
+    options["server_port"] = benchmark.free_port()
     app = ui.launch(catalogue, gpu or service, prevent_thread_lock=True, quiet=True, mcp_server=False, **options)
     try:
         yield SimpleNamespace(url=app.local_url, app=app, service=service, **catalogue.workloads)

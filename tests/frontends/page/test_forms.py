@@ -1,6 +1,7 @@
 """The first screen, the keyboard, and the speech form's own steps, in Chromium."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.frontends.page.driving import (
     PHONE,
     box,
     click,
+    downloaded,
     expect,
     launched,
     part,
@@ -110,6 +112,40 @@ def test_a_transcript_goes_with_its_recording_and_a_refusal_stays_in_the_form(pa
     upload(page, "Open a text file", tmp_path / "empty.txt")
     expect(part(page, "alert")).to_contain_text("empty")
     expect(box(page, "Text")).to_have_value("Kept.")
+
+
+@pytest.mark.slow
+def test_a_document_is_read_as_the_api_reads_it(page, client, tmp_path):
+    from gradio_client import handle_file
+
+    (book := tmp_path / "book.MD").write_text("# One\n\nANNA: Hello, *Mott*.\n")
+    box(page, "Text").fill("Not this.")
+    for name in ("Document, pace and cast", "Sampling and length"):
+        shown(page.get_by_role("button", name=name)).click()
+    page.locator("#speech-document input[type=file]").set_input_files(book)
+    expect(page.locator("#speech-text textarea")).to_be_disabled()
+    for name, value in (("Cast", "ANNA=serena"), ("Frame limit", "3"), ("Seed", "4"), ("number input for Pace", "1.5")):
+        shown(page.get_by_label(name)).first.fill(value)
+    run(page, "Speak")
+    given = {"cast": "ANNA=serena", "max_frames": 3, "seed": 4, "speed": 1.5}
+    path, _ = client.predict(file=handle_file(book), **given, api_name="/speech")
+    assert downloaded(page, "Download WAV") == Path(path).read_bytes()
+    expect(part(page, "words")).to_contain_text("One")
+
+
+def test_with_a_key_the_page_streams_once_signed_in(browser, site):
+    from zerostream.frontends.http import Settings
+
+    with (
+        launched({"text": site.text}, settings=Settings(api_key="secret")) as keyed,
+        visiting(browser, keyed.url) as page,
+    ):
+        assert page.request.post(f"{keyed.url}zerostream/runs").status == 401
+        page.get_by_label("API key").fill("secret")
+        click(page, "Sign in")
+        box(page, "Prompt").fill("Hello")
+        run(page, "Generate")
+        expect(part(page, "reply")).not_to_be_empty()
 
 
 @pytest.mark.slow

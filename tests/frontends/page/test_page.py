@@ -148,6 +148,9 @@ def test_a_refusal_stays_beside_the_form_and_so_does_the_last_result(page, pace)
         expect(part(page, "alert")).to_have_text("The text is empty.")
     click(page, "Stream", "tab")
     box(page, "Text").fill(SHORT)
+    page.route("**/queue/join*", lambda route: route.fulfill(status=503, json={}), times=1)  # Gradio's own refusal
+    click(page, "Speak")
+    expect(part(page, "alert")).to_contain_text("busy")
     run(page, "Speak")
     expect(part(page, "alert")).to_have_count(0)
 

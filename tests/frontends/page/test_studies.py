@@ -84,7 +84,7 @@ def test_an_ablation_can_be_stopped_and_run_again_for_a_chart_verdicts_and_code(
 def test_results_name_their_models_and_outlast_a_bad_file_and_the_clean_up(page, tmp_path, monkeypatch):
     click(page, "Results", "tab")
     for name in ("Qwen3-TTS 0.6B", "Causal Wan 2.1 1.3B", "SmolLM2 135M"):
-        page.get_by_role("radio", name=f"{name} on NVIDIA H100").check()
+        page.get_by_role("radio", name=f"ablation: {name} on NVIDIA H100").check()
         expect(page.locator("#results")).to_contain_text(re.compile(f"{name} with seeded random weights.* NVIDIA H100"))
     before = page.locator("#results").inner_text()
     for name, content, cause in (
@@ -101,5 +101,5 @@ def test_results_name_their_models_and_outlast_a_bad_file_and_the_clean_up(page,
     assert not any(path.is_file() for path in files.own_cache().rglob("*"))
     assert downloaded(page, "Download JSON").decode() == recorded()["text"].dumps()
     assert b"SmolLM2 135M" in downloaded(page, "Download Markdown")
-    page.get_by_role("radio", name="Qwen3-TTS").check()
+    page.get_by_role("radio", name="comparison: Qwen3-TTS").check()
     expect(part(page, "alert")).to_have_count(0)

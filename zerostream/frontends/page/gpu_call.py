@@ -39,10 +39,12 @@ def relay(worker: Service, job: Job) -> Generator[Any, None, None]:
         raise user_error(cause(error)) from error
 
 
-def events(gpu: Gpu, job: Job, leaving: Callable[[], bool] = lambda: False) -> Generator[Any, None, None]:
+def events(
+    gpu: Gpu, job: Job, leaving: Callable[[], bool] = lambda: False, on_start: Callable[[Handle], None] | None = None
+) -> Generator[Any, None, None]:
     """The web's end. A job that is cancelled ends in an error, so that a part is never taken for the whole."""
     try:
-        with closing(_started(gpu, job, leaving)) as running:
+        with closing(_started(gpu, job, leaving, on_start)) as running:
             for event in running:
                 if isinstance(event, Failure):
                     raise event.kind(event.message)
@@ -54,11 +56,14 @@ def events(gpu: Gpu, job: Job, leaving: Callable[[], bool] = lambda: False) -> G
         raise user_error(cause(error)) from error
 
 
-def _started(gpu: Gpu, job: Job, leaving: Callable[[], bool]) -> Generator[Any, None, None]:
+def _started(
+    gpu: Gpu, job: Job, leaving: Callable[[], bool], on_start: Callable[[Handle], None] | None
+) -> Generator[Any, None, None]:
     if not isinstance(gpu, BaseService):
         return (yield from gpu(job))
-    handle = gpu.start(job)
-    with handle:
+    with gpu.start(job) as handle:
+        if on_start:
+            on_start(handle)
         yield from watched(handle, leaving)
         if handle.cancelled:
             raise RunError("The run was cancelled.")

@@ -36,6 +36,8 @@ THEME = gr.themes.Base(
     block_info_text_color_dark="*neutral_400",
 )
 HOUR = 3600
+CALLERS = 32
+"""At once, on each endpoint. Each holds one of Gradio's threads, and the page must still find one free."""
 
 
 def build_page(catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseService | None = None) -> gr.Blocks:
@@ -75,7 +77,7 @@ def build_page(catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseSe
 
     page.extra_startup_events.append(start_tidying)
     page.block_thread = block_thread  # type: ignore[method-assign]
-    return page.queue(max_size=32, default_concurrency_limit=8)
+    return page.queue(max_size=32, default_concurrency_limit=CALLERS)
 
 
 def _build_tab(tab: Tab, gpu: Gpu, substitution: str | None) -> None:
@@ -106,7 +108,7 @@ def launch(
     page = build_page(catalogue, gpu, presets or Presets(), service)
     css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
     # Gradio's check of its own page gives up after 3 s, which a busy machine can take, and then ends the app.
-    options = {"mcp_server": True, "_frontend": False, **options}
+    options = {"mcp_server": True, "_frontend": False, "max_threads": 8 * CALLERS, **options}
     # The run history would keep every input in the browser's storage.
     with in_front(service, settings, options) as options:
         page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)

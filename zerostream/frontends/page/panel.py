@@ -33,6 +33,7 @@ class Plan:
     tell: Callable[[Iterator[Any]], Iterable[Message]]
     """From the job's events to the page's messages."""
     download: Callable[[Iterator[Message]], bytes] | None = None
+    steerable: bool = False
 
 
 def switches(names: str | Iterable[str]) -> Options:
@@ -68,8 +69,8 @@ def wire(panel: gr.HTML, inputs: Iterable[Any], service: BaseService, plan: Call
             return run.write({"type": "end", "outcome": "refused", "cause": cause(error)})
         if handle is None:
             return run.write({"type": "end", "outcome": "stopped"})
-        run.download = planned.download
-        run.write({"type": "accepted"})
+        run.download, run.send = planned.download, handle.send if planned.steerable else None
+        run.write({"type": "accepted", "steerable": planned.steerable})
         serving = (_serve, store, run, planned, handle)
         threading.Thread(target=contextvars.copy_context().run, args=serving, daemon=True).start()
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import gradio as gr
 
-from zerostream.compare import report
+from zerostream.compare import Ablation, Comparison, report
 from zerostream.compare.recorded import recorded
 from zerostream.compare.tables import model_name
 from zerostream.frontends.page import refusals
 from zerostream.frontends.page.views import report_html
 
 
-def build() -> None:
-    reports = recorded()
+def _label(shown: Comparison | Ablation) -> str:
+    context = shown.context
+    return f"{context.workload.title()} {shown.kind}: {model_name(context.workload, context.model)} on {context.device}"
 
-    def label(name: str) -> str:
-        context = reports[name].context
-        return f"{context.workload.title()}: {model_name(context.workload, context.model)} on {context.device}"
+
+def build() -> None:
+    found = [each for kind in ("ablation", "comparison") for each in recorded(kind).values()]
+    # A comparison of an arm with itself checks the method, and decides nothing.
+    reports = {_label(each): each for each in found if len({arm.switches for arm in each.arms}) > 1}
 
     def show_recorded(name: str | None) -> str:
         return report_html(reports[name], "Recorded, not live") if name in reports else ""
@@ -27,8 +30,7 @@ def build() -> None:
     first = next(iter(reports), None)
     with gr.Row(elem_classes="zs-choice"):
         info = "Measured earlier, on full-size random weights. Looking at them costs no GPU quota."
-        choices = [(label(name), name) for name in reports]
-        choice = gr.Radio(choices, value=first, label="Recorded results", info=info, scale=5)
+        choice = gr.Radio(sorted(reports), value=first, label="Recorded results", info=info, scale=5)
         upload = gr.UploadButton("Open a saved report", size="md", scale=1)
     alert = refusals.alert()
     shown = gr.HTML(show_recorded(first), apply_default_css=False, elem_id="results")

@@ -17,13 +17,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from gradio.context import Context
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from zerostream.core.errors import RunError
+from zerostream.core.errors import RequestError, RunError
 from zerostream.frontends.page import files
 
 Message = dict[str, Any]
@@ -31,6 +32,7 @@ Message = dict[str, Any]
 MAX_RUNS = 200
 MAX_BYTES = 2_000_000_000
 """For all logs together. They are files without names, so they hold no memory and cannot outlive the process."""
+MAX_SENT_BYTES = 100_000
 GRACE_SECONDS = 15.0
 """How long a run goes on with nobody reading it."""
 HEARTBEAT_SECONDS = 3.0
@@ -41,6 +43,7 @@ class Run:
         self.id, self.opened = secrets.token_urlsafe(16), time.monotonic()
         self.started = self.stopped = self.over = False
         self.download: Callable[[Iterator[Message]], bytes] | None = None
+        self.send: Callable[[Any], None] | None = None
         self._log = tempfile.SpooledTemporaryFile(2**16)  # noqa: SIM115
         self._offsets = [0]
         self._lock = threading.Lock()
@@ -143,6 +146,7 @@ class Runs:
             Route("/zerostream/runs", self._open, methods=["POST"]),
             Route("/zerostream/runs/{id}", self._follow),
             Route("/zerostream/runs/{id}/stop", self._stop, methods=["POST"]),
+            Route("/zerostream/runs/{id}/send", self._send, methods=["POST"]),
             Route("/zerostream/runs/{id}/file", self._file),
         ]
 
@@ -168,6 +172,19 @@ class Runs:
     async def _stop(self, request: Request) -> Response:
         self._find(request).stopped = True
         return Response(status_code=204)
+
+    async def _send(self, request: Request) -> Response:
+        run, body = self._find(request), b""
+        async for piece in request.stream():
+            if len(body := body + piece) > MAX_SENT_BYTES:
+                return JSONResponse({"cause": "That is too long."}, 413)
+        try:
+            if run.send is None or run.over:
+                raise RequestError("This run takes no further input.")
+            await run_in_threadpool(run.send, json.loads(body))
+        except (RequestError, ValueError, RecursionError) as error:
+            return JSONResponse({"cause": str(error)}, 400)
+        return JSONResponse({})
 
     def _file(self, request: Request) -> Response:
         run = self._find(request)

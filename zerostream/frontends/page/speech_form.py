@@ -15,6 +15,7 @@ from zerostream.frontends.page.tab import Fields, examples
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.cloning.clip import MAX_SECONDS, MIN_SECONDS, read_clip
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET
+from zerostream.workloads.speech.documents import READERS
 from zerostream.workloads.speech.router import Router
 from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, read_text
 
@@ -102,6 +103,7 @@ def build(router: Router) -> Fields:
         cloning = _cloning(router, model)
     opener = gr.UploadButton("Open a text file", size="sm")
     refusals.listen(opener.upload, _read, opener, [text], refusals.alert())
+    narrating = _narration(text)
 
     def first_of(chosen: str) -> str:
         return next(label for label, speech in models.items() if speech.config.mode == chosen)
@@ -111,7 +113,7 @@ def build(router: Router) -> Fields:
     mode.input(first_of, mode, model, **quiet)
     model.change(lambda label: [gr.update(**look) for look in looks(label)], model, changing, **quiet)
     fields: Fields = {"model": model, "text": text, "speaker": speaker, "language": language, "instruct": instruct}
-    return {**fields, "description": described, **cloning}
+    return {**fields, "description": described, **cloning, **narrating}
 
 
 def _cloning(router: Router, model: gr.Dropdown) -> Fields:
@@ -152,6 +154,21 @@ def _cloning(router: Router, model: gr.Dropdown) -> Fields:
     # The file on offer is of the inputs as they were.
     gr.on([reference.change, words.change, model.change], lambda: gr.update(visible=False), None, download, **quiet)
     return {"source": source, "reference": reference, "reference_text": words, "voice": voice}
+
+
+def _narration(text: gr.Textbox) -> Fields:
+    with gr.Accordion("Document, pace and cast", open=False):
+        file = gr.File(label=f"A document to read: {', '.join(READERS)}", height=130, elem_id="speech-document")
+        speed = gr.Slider(0.5, 2, 1, step=0.05, label="Pace", info="At the same pitch")
+        about = "A preset voice for the lines that begin with each name."
+        cast = gr.Textbox(label="Cast", lines=2, placeholder="ANNA=serena\nBEN=ryan", info=about)
+        say = gr.Textbox(label="Pronunciations", lines=2, placeholder="Mott=Mot")
+
+    def set_aside(document: str | None) -> dict[str, Any]:
+        return gr.update(interactive=not document, info="The document is read in its place." if document else "")
+
+    file.change(set_aside, file, text, show_progress="hidden", queue=False, **PRIVATE)
+    return {"file": file, "speed": speed, "cast": cast, "say": say}
 
 
 def _read(file: str) -> str:

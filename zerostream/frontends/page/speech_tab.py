@@ -39,8 +39,8 @@ class SpeechTab(Tab):
         self.router, self.api = router, SpeechApi(router)
 
     def add_endpoints(self) -> None:
-        gr.api(self.api.voice, api_name="speech_voice")
-        gr.api(self.api.transcribe, api_name="speech_transcribe")
+        gr.api(self.api.voice, api_name="speech_voice", concurrency_limit=2)
+        gr.api(self.api.transcribe, api_name="speech_transcribe", concurrency_limit=2)
 
     def form(self) -> Fields:
         fields = speech_form.build(self.router)
@@ -67,7 +67,10 @@ class SpeechTab(Tab):
         values |= {name: None for name, visible in shown.items() if not visible}
         if not speech.loaded:
             gr.Info("Loading this model for its first use. That can take a few minutes.")
-        values |= {name: uploaded(values[name]) for name in ("reference", "voice")}
+        values |= {name: uploaded(values.get(name)) for name in ("reference", "voice", "file")}
+        values |= {name: (values.get(name) or "").strip() or None for name in ("cast", "say")}
+        if values["file"]:
+            values["text"] = ""
         return super().request({**values, "max_frames": values["max_frames"] or None})
 
     def payload(self, chunks: Sequence[AudioChunk]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def build(tab: Tab, fields: Fields, gpu: Gpu) -> None:
     def plan(values: panel.Values) -> panel.Plan:
         request = tab.request(tab.form_values(fields, values))
         options = panel.switches(name for name, box in switches.items() if values[box])
-        return panel.Plan(service.job(workload.name, request, options), tell, tab.whole_file)
+        return panel.Plan(service.job(workload.name, request, options), tell, tab.whole_file, tab.steerable(request))
 
     panel.wire(live, [*fields.values(), *switches.values()], service, plan)
 

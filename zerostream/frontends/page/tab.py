@@ -81,6 +81,10 @@ class Tab(ABC):
             raise RequestError("The seed must be a whole number, 0 or more, or empty for a random one.")
         return self.workload.request(**{**values, "seed": int(seed) if seed else None})
 
+    def steerable(self, request: Any) -> bool:
+        """Whether its caller may send it messages while it runs."""
+        return False
+
     def seed_field(self) -> gr.Textbox:
         seed = self.presets.seed
         return gr.Textbox("" if seed is None else str(seed), label="Seed", placeholder="random", max_lines=1)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import os
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -13,10 +14,13 @@ import gradio as gr
 from zerostream.core.errors import RequestError
 from zerostream.core.requests import Request
 from zerostream.frontends.page.files import served_url
+from zerostream.frontends.page.gpu_call import checking
+from zerostream.frontends.page.streaming import steer
 from zerostream.frontends.page.tab import Fields, Tab, examples
 from zerostream.workloads.video import Video, mp4
+from zerostream.workloads.video.config import SIZES
 from zerostream.workloads.video.engine import VideoChunk
-from zerostream.workloads.video.request import DEFAULT_SECONDS, blocks_for
+from zerostream.workloads.video.request import DEFAULT_SECONDS, VideoRequest, blocks_for
 
 MAX_SECONDS = 120
 """The browser holds a whole stream in memory."""
@@ -72,11 +76,31 @@ class VideoTab(Tab):
         examples(EXAMPLES, [prompt, timeline])
         timeline.render()
         seconds = gr.Slider(1, MAX_SECONDS, DEFAULT_SECONDS, step=1, label="Seconds")
-        with gr.Accordion("Decoder and seed", open=False):
+        with gr.Accordion("Size, decoder and seed", open=False):
+            size = self._size_field()
             choices = [("TAEHV", "taehv"), ("Wan VAE", "wan")]
             decoder = gr.Radio(choices, value="taehv", label="Decoder", info="The Wan VAE is sharper, and much slower.")
             seed = self.seed_field()
-        return {"prompt": prompt, "timeline": timeline, "seconds": seconds, "decoder": decoder, "seed": seed}
+        fields: Fields = {"prompt": prompt, "timeline": timeline, "seconds": seconds, "decoder": decoder, "seed": seed}
+        return {**fields, "size": size}
+
+    def _size_field(self) -> gr.Radio:
+        """ZeroGPU's half of a card is expected to keep up with playback only at the smallest size."""
+        own = "{1}x{0}".format(*self.workload.config.picture)
+        offered = SIZES if own in SIZES else (own,)
+        on_zero_gpu = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+        info = f"The model's own size, at which it was trained, is {own}. Smaller is faster."
+        return gr.Radio(offered, value=offered[-1] if on_zero_gpu else own, label="Size", info=info)
+
+    def add_endpoints(self) -> None:
+        gr.api(steer_video, api_name="video_steer")
+
+    def form_values(self, fields: Fields, values: Mapping[Any, Any]) -> dict[str, Any]:
+        """Steering belongs to the player, so a comparison is never live."""
+        return {**super().form_values(fields, values), "live": values.get("state") == "live"}
+
+    def steerable(self, request: VideoRequest) -> bool:
+        return request.live
 
     def request(self, values: dict[str, Any]) -> Request:
         return _short_enough(super().request(values))
@@ -90,6 +114,18 @@ class VideoTab(Tab):
 
     def whole_file(self, messages: Iterator[dict[str, Any]]) -> bytes:
         return mp4.whole(b"".join(b64decode(message["mp4"]) for message in messages if message["type"] == "chunk"))
+
+
+def steer_video(run: str, prompt: str, cut: bool = False) -> None:
+    """Give a live video a new prompt, from its next block on.
+
+    Args:
+        run: The id in the first message of /video_stream, called with live=True.
+        prompt: What to show from now on.
+        cut: Start a new scene, forgetting all that came before.
+    """
+    with checking():
+        steer(run, {"prompt": prompt, "cut": cut})
 
 
 def _short_enough(request: Request) -> Request:

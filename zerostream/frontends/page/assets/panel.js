@@ -62,7 +62,7 @@ function panel(view) {
 
   function receive(run, message) {
     const speaks = run === latest && !run.stopped;
-    if (message.type === "accepted") accept(run);
+    if (message.type === "accepted") accept(Object.assign(run, { steerable: message.steerable }));
     else if (message.type === "end") end(run, message);
     else if (message.type === "connection") say(message.lost ? "The connection was lost. Reconnecting…" : status, true);
     else if (message.type === "status") {
@@ -111,7 +111,7 @@ function panel(view) {
 
   // Gradio itself turned the event away, and has said why in a toast.
   part("panel").addEventListener("zs-failed", () => {
-    const toast = document.querySelector(".toast-body.error .toast-text")?.textContent;
+    const toast = document.querySelector(".toast-message-text.error")?.textContent;
     asked?.end("refused", toast?.trim() || "The server did not take the request. Please try again.");
   });
 

@@ -51,6 +51,16 @@ class Run {
     if (this.id && !this.over) fetch(`${this.url}/stop`, { method: "POST", keepalive: true }).catch(() => {});
   }
 
+  // Gives the cause, if the run would not take it.
+  async send(message) {
+    try {
+      const response = await fetch(`${this.url}/send`, { method: "POST", body: JSON.stringify(message) });
+      return response.ok ? null : ((await response.json()).cause ?? response.statusText);
+    } catch {
+      return "The server cannot be reached. Check the connection, and try again.";
+    }
+  }
+
   discard() {
     this.stop();
     this.over = true;

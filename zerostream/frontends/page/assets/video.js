@@ -2,6 +2,7 @@
 // late fragment only holds the picture where it is. That source has little room, so it gets only what is about to play.
 const TYPE = 'video/mp4; codecs="avc1.64001f"';
 const FPS = 16;
+const BLOCK = 12 / FPS; // seconds
 const AHEAD = 15; // seconds
 const KEY_FRAMES = 4; // seconds within which there is always one
 const Source = window.MediaSource ?? window.ManagedMediaSource;
@@ -74,8 +75,27 @@ async function mp4() {
 
 const update = transport({ toggle: () => (playing ? pause() : play()), seek, file: mp4 });
 
+const steering = make("form", { className: "zs-steering" });
+const steered = make("input", { type: "checkbox" });
+make("label", {}, steering).append(steered, "Steer live");
+const direction = make("input", { ariaLabel: "Next prompt", placeholder: "What happens next", disabled: true }, steering);
+const [steer, cut] = ["Steer", "Cut"].map((textContent) => make("button", { textContent, disabled: true }, steering));
+part("controls").after(steering);
+const allowSteering = (allowed) => [direction, steer, cut].forEach((control) => (control.disabled = !allowed));
+
+steering.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const cause = await run.send({ prompt: direction.value, cut: event.submitter === cut });
+  [part("alert").textContent, part("alert").hidden] = [cause ?? "", !cause];
+  if (cause) return;
+  direction.value = "";
+  if (total - screen.currentTime > 2 * BLOCK) seek(total - BLOCK); // a viewer who is behind would not see it happen
+});
+
 const output = {
+  state: () => (steered.checked ? "live" : null),
   reset(begun) {
+    allowSteering(begun.steerable);
     URL.revokeObjectURL(screen.src);
     [run, buffer, fragments, total, next, reserve, finished] = [begun, null, [], 0, 0, 0, false];
     playing = props.autoplay && !run.stopped && !run.restored;
@@ -98,6 +118,7 @@ const output = {
   },
   finish() {
     finished = true;
+    allowSteering(false);
     if (!fragments.length) playing = false;
     advance();
   },
@@ -106,7 +127,7 @@ const output = {
 
 screen.addEventListener("waiting", () => {
   if (finished || screen.seeking || screen.currentTime === 0 || next < fragments.length) return;
-  reserve = Math.min(6, Math.max(1, 2 * reserve));
+  reserve = run.steerable ? BLOCK / 2 : Math.min(6, Math.max(1, 2 * reserve));
   screen.pause();
   advance();
 });
