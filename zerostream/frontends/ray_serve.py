@@ -70,7 +70,7 @@ def _connect(address: str | None) -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or the lines of different requests would be merged
     if not address:
-        # Despite its name, this holds on Linux too. It keeps Ray's own ports, which take no key, on loopback.
+        # Despite its name it holds on Linux too, and keeps Ray's own ports, which have no API key, on loopback.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     try:
         import ray

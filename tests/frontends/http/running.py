@@ -65,8 +65,9 @@ class Talk:
 
 
 class Running:
-    def __init__(self, url, api=None):
+    def __init__(self, url, api=None, listener=None):
         self.url, self.api, self.receipts = url, api, api and api.service.receipts
+        self.listener = listener
         self.http = httpx.Client(base_url=url, headers=BEARER, timeout=120, trust_env=False)
         self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
 
@@ -78,9 +79,10 @@ class Running:
         return self.http.stream("POST", "/v1/audio/speech", json=body)
 
     @contextmanager
-    def talk(self, path):
-        with connect(self.url.replace("http", "ws") + path, additional_headers=BEARER, proxy=None, max_queue=None) as s:
-            yield Talk(s)
+    def talk(self, path, headers=()):
+        address, headers = self.url.replace("http", "ws") + path, {**BEARER, **dict(headers)}
+        with connect(address, additional_headers=headers, proxy=None, max_queue=None, open_timeout=60) as socket:
+            yield Talk(socket)
 
     def metric(self, name, **labels):
         found = samples_of(self.http.get("/metrics").text)
@@ -108,6 +110,6 @@ def running(workloads, slots=None, queue=64, **settings):
     api, listener = Api(service, Settings(**{"api_key": KEY, "voices": None, **settings})), listen(None, 0)
     try:
         with serving(api, listener):
-            yield Running(f"http://127.0.0.1:{listener.getsockname()[1]}", api)
+            yield Running(f"http://127.0.0.1:{listener.getsockname()[1]}", api, listener)
     finally:
         service.close()

@@ -14,6 +14,10 @@ from zerostream.workloads.speech.router import Router
 ASK = {"model": "tts-1", "voice": "ash", "input": HELLO, "extra_body": SHORT}
 
 
+def events_of(response):
+    return [json.loads(line.removeprefix("data: ")) for line in response.text.split("\n\n")[:-1]]
+
+
 @pytest.fixture(scope="module")
 def expected(solo):
     return solo(HELLO, speaker="ryan", **SHORT)
@@ -53,8 +57,7 @@ def test_every_format_decodes_and_is_the_same_as_events(server, expected, format
     assert 0 <= len(samples) / rate - 3 * 0.08 < 0.1
     assert samples.tobytes() == expected or format not in ("flac", "wav")
 
-    lines = server.sdk.audio.speech.create(**ASK, response_format=format, stream_format="sse").text.split("\n\n")
-    *deltas, done = (json.loads(line.removeprefix("data: ")) for line in lines[:-1])
+    *deltas, done = events_of(server.sdk.audio.speech.create(**ASK, response_format=format, stream_format="sse"))
     assert joined(delta["audio"] for delta in deltas) == reply.content
     assert (done["type"], done["usage"]["output_tokens"], done["receipt"]["seed"]) == ("speech.audio.done", 3, 1)
 
@@ -75,6 +78,13 @@ def test_speed_changes_the_length(server):
 )
 def test_fields_reach_the_workload(server, solo, fields, parameters):
     assert server.speak(**fields).content == solo(HELLO, **parameters, **SHORT) != server.speak().content
+
+
+def test_a_text_with_a_cast_and_pronunciations_is_narrated(server, solo):
+    text, direction = "Hi. [pause 0.2s]\nANNA: Mott?", {"cast": {"ANNA": "serena"}, "say": {"Mott": "Mot"}}
+    *deltas, done = events_of(server.speak(input=text, stream_format="sse", **direction))
+    assert joined(delta["audio"] for delta in deltas) == solo(text, **direction, **SHORT)
+    assert done["usage"]["input_tokens"] > 0
 
 
 def test_switches_are_chosen_by_the_caller(server):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -109,9 +110,8 @@ class Api:
             return await (self._behind or _no_lifespan)(scope, receive, send)
         method, path = scope.get("method"), scope["path"]
         if (method, path) == ("GET", "/health"):
-            return await json_response({"status": self.state}, 200 if self.state == READY else 503)(
-                scope, receive, send
-            )
+            health = json_response({"status": self.state}, 200 if self.state == READY else 503)
+            return await health(scope, receive, send)
         route, match = _find(scope)
         admitted = (method, path) in OPEN_ROUTES or self.key.admits(HTTPConnection(scope))
         if admitted and self._behind and not route and not path.startswith("/v1/"):
@@ -122,6 +122,9 @@ class Api:
         try:
             with suppress(ConnectionResetError):
                 await self._answer(call, route, match, admitted)
+        except asyncio.CancelledError:  # Ray's way to say that the caller left
+            call.left = True
+            raise
         finally:
             call.close()
             self.calls.discard(call)

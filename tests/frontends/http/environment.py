@@ -1,0 +1,34 @@
+"""An environment for Pipecat and LiveKit, whose pins clash with ours. It is built once, in the user's cache."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from importlib.metadata import distributions
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+PIPECAT = "pipecat-ai==1.19.0"
+OTHERS = ["livekit-plugins-openai==1.8.9", "livekit-plugins-elevenlabs==1.8.9", "httpx[http2]", "sentencex"]
+# Not every index has Pipecat's resampler, or the release of sentencex that it pins. Neither touches the wire.
+LEFT_OUT = {"pipecat-resampler", "sentencex"}
+
+
+def clients_python():
+    name = hashlib.sha256(repr([sys.version, PIPECAT, OTHERS]).encode()).hexdigest()[:12]
+    folder = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "zerostream" / "clients" / name
+    python, done = folder / "bin" / "python", folder / "done"
+
+    def install(*arguments):
+        subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", *arguments], check=True)
+
+    if not done.exists():
+        venv.create(folder, clear=True, symlinks=True)
+        install("--no-compile", "--no-deps", PIPECAT)
+        (pipecat,) = distributions(name="pipecat-ai", path=[str(path) for path in folder.glob("lib/*/site-packages")])
+        needs = [need for need in pipecat.requires if "extra ==" not in need and Requirement(need).name not in LEFT_OUT]
+        install("--no-compile", "--no-warn-conflicts", *needs, *OTHERS)
+        done.touch()
+    return python
