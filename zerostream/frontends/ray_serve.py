@@ -29,8 +29,10 @@ def run(
     """Serve until SIGTERM or Ctrl-C, on the cluster at `address`, or on one of this machine alone."""
     if replicas < 1:
         raise RequestError("There must be at least one replica.")
-    with server.listen(host, port) as listener:  # Ray cannot be asked which port it took
-        host, port = listener.getsockname()[:2]
+    host, port = host or server.HOST, server.PORT if port is None else port
+    if not (address and port):  # a cluster may be elsewhere, or have its proxy on the port already
+        with server.listen(host, port) as listener:  # Ray cannot be asked which port it took
+            host, port = listener.getsockname()[:2]
     ray = _connect(address)
     from ray import serve
 
@@ -62,6 +64,8 @@ def run(
             server.announce(host, port)
             threading.Event().wait()
         serve.delete(NAME)  # which waits for the replicas' running streams
+        if address and not serve.status().applications:
+            serve.shutdown()  # or its proxies would keep the port
     finally:
         ray.shutdown()
 
@@ -80,7 +84,7 @@ def _connect(address: str | None) -> Any:
     # Ray's dashboard process calls the clouds' metadata addresses, even with it and the usage statistics turned off.
     with mock.patch("ray._private.node.Node.start_api_server"):
         try:
-            ray.init(address or "local", **({} if address else {"include_dashboard": False}))
+            ray.init(address or "local", include_dashboard=None if address else False)
         except ConnectionError as error:
             raise RequestError(f"There is no Ray cluster at {address}.") from error
     return ray

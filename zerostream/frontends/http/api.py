@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
@@ -120,13 +118,9 @@ class Api:
         call = Call(self, route.path if route else "other", scope, receive, send)
         self.calls.add(call)
         try:
-            with suppress(ConnectionResetError):
+            async with call.attended():
                 await self._answer(call, route, match, admitted)
-        except asyncio.CancelledError:  # Ray's way to say that the caller left
-            call.left = True
-            raise
         finally:
-            call.close()
             self.calls.discard(call)
 
     async def _answer(self, call: Call, route: Route | WebSocketRoute | None, match: Match, admitted: bool) -> None:

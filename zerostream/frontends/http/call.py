@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, get_origin
 
 from starlette.requests import Request
@@ -40,12 +40,13 @@ class Run:
         self.request, self._workload, self._call, self._asked = job.request, job.workload, call, asked
         weights = call.api.workload(job.workload).serving(job.request).weights
         self.headers = {"x-zerostream-seed": str(job.request.seed), "x-zerostream-weights": weights}
+        self._coalesce = job.workload == "text"  # audio's chunks are large already
         self.handle = call.api.service.start(job)
         call.runs.add(self)
         call.api.metrics.add("active_streams", 1, workload=self._workload)
 
     async def batches(self) -> AsyncIterator[list[Any]]:
-        """Each time, all the chunks that are ready: a busy server then writes less often, and so catches up."""
+        """The chunks. Tokens that are ready come together: a busy server then writes less often, and catches up."""
         call, metrics, first = self._call, self._call.api.metrics, True
         try:
             async for happened in self.handle:
@@ -81,7 +82,7 @@ class Run:
             while happened is not None and not isinstance(happened, Step):
                 if isinstance(happened, Delivery):
                     chunks.append(happened.chunk)
-                happened = self.handle.get(0)
+                happened = self.handle.get(0) if self._coalesce else None
         return chunks
 
 
@@ -97,6 +98,7 @@ class Call:
         self.status: int | None = None
         self.left = False
         self._begun = time.perf_counter()
+        self._sending: float | None = None
         self._watcher: asyncio.Task[None] | None = None
 
     @property
@@ -133,7 +135,7 @@ class Call:
 
     def own(self, workload: str, fields: Fields) -> dict[str, Any]:
         """Take zerostream's own settings. None of them is a file, as a caller must not name the server's."""
-        parameters = self.api.workload(workload).parameters
+        parameters: Any = self.api.workload(workload).parameters
         kinds = (
             {each.name: KINDS.get(get_origin(each.type) or each.type) for each in describe(parameters)}
             if parameters
@@ -177,7 +179,8 @@ class Call:
         try:
             await self.send({"type": "http.response.body", "body": first, "more_body": True})
             async for piece in pieces:
-                await self.send({"type": "http.response.body", "body": piece, "more_body": True})
+                if piece:
+                    await self.send({"type": "http.response.body", "body": piece, "more_body": True})
         except Exception as error:
             if media_type != EVENT_STREAM or self.left:
                 raise
@@ -189,12 +192,40 @@ class Call:
             raise ConnectionResetError
         if self.status is None:
             self.status = message.get("status", 101)
+        self._sending = time.perf_counter()
         try:
-            async with asyncio.timeout(self.settings.stalled_seconds):
-                await self._send(message)
-        except OSError as error:  # a timeout is one too
+            await self._send(message)
+        except OSError as error:
             self.leave()
             raise ConnectionResetError from error
+        self._sending = None
+
+    @asynccontextmanager
+    async def attended(self) -> AsyncIterator[None]:
+        """Ends the call quietly if its caller leaves or stops reading. A timer for each piece would cost more."""
+        loop, limit = asyncio.get_running_loop(), self.settings.stalled_seconds
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            left = limit - (time.perf_counter() - self._sending if self._sending else 0)
+            if left > 0:
+                timer = loop.call_later(left, check)
+            else:
+                stall.reschedule(0)
+
+        timer = loop.call_later(limit, check)
+        try:
+            async with asyncio.timeout(None) as stall:
+                yield
+        except (ConnectionResetError, TimeoutError):
+            self.leave()
+        except asyncio.CancelledError:  # Ray's way to say that the caller left
+            self.leave()
+            raise
+        finally:
+            timer.cancel()
+            self._close()
 
     def failed(self, error: Exception) -> HttpError:
         """What to tell the caller, who has not yet been told."""
@@ -213,7 +244,7 @@ class Call:
         for run in list(self.runs):
             run.cancel()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         status = LEFT if self.status is None or (self.left and self.status != 101) else self.status
         if self._watcher:
             self._watcher.cancel()

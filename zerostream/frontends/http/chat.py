@@ -16,7 +16,7 @@ from zerostream.frontends.http.wire import EVENT_STREAM, event, json_response, n
 
 STOCK_MODELS = ("gpt-", "chatgpt-")
 """How OpenAI's names begin. Each means the model that is served."""
-NO_TOOLS = {"tools": ([],), "tool_choice": ("none", "auto")}
+NO_TOOLS: dict[str, tuple[Any, ...]] = {"tools": ([],), "tool_choice": ("none", "auto")}
 NEUTRAL = {
     **NO_TOOLS,
     "functions": ([],),

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zerostream.frontends.http import Api, Settings
 from zerostream.frontends.http.api import STARTING
-from zerostream.frontends.http.errors import HttpError, as_http_error, draining, invalid
+from zerostream.frontends.http.errors import HttpError, as_http_error, draining, invalid, log
 from zerostream.frontends.http.server import log_requests, on_sigterm
 from zerostream.serving.service import BaseService, Service
 
@@ -36,7 +36,7 @@ def in_front(service: BaseService, settings: Settings | None, options: dict[str,
         options["auth_dependency"] = lambda request: "caller" if api.key.admits(request) else None
     if isinstance(service, Service) and torch.cuda.is_available():  # on ZeroGPU no worker lasts to be kept warm
         api.state = STARTING
-        threading.Thread(target=api.warm, daemon=True).start()
+        threading.Thread(target=_warm, args=(api,), daemon=True).start()
     log_requests()
     with on_sigterm(api.drain):
         yield options
@@ -54,6 +54,14 @@ def explain(error: Exception) -> HttpError:
     if message.startswith("No GPU"):
         return HttpError(429, "overloaded", message, headers={"retry-after": "5"})
     return HttpError(500, "run_failed", message)
+
+
+def _warm(api: Api) -> None:
+    try:
+        api.warm()
+    except Exception:
+        log.exception("The models did not warm up")
+        api.state = "failed"
 
 
 def _with_visitor(app: ASGIApp) -> ASGIApp:
