@@ -33,6 +33,14 @@ def test_a_whole_reply_and_a_streamed_one_are_the_python_apis(server, solo_reply
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (receipt.details["prompt_tokens"], 12)
 
 
+def test_in_a_crowd_tokens_are_gathered_and_none_is_lost(server, monkeypatch):
+    monkeypatch.setattr("zerostream.frontends.http.call.CROWD", 0)
+    monkeypatch.setattr("zerostream.frontends.http.call.GATHER_SECONDS", 0.3)
+    chunks = list(server.sdk.chat.completions.create(**{**ASK, "max_tokens": 40}, stream=True))
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == said(server, max_tokens=40)
+    assert len(chunks) < 30
+
+
 def test_parts_developer_messages_and_either_name_of_the_limit_change_nothing(server):
     parts = [{"type": "text", "text": word} for word in ("Go", "on")]
     turns = [{"role": "developer", "content": "Be brief."}, *TURNS[1:3], {"role": "user", "content": parts}]

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 LEFT = 499
 """In the log, as in nginx's, the status of a caller who left."""
+CROWD, GATHER_SECONDS = 8, 0.025
+"""Among more streams, tokens gather for this long: a write for each would take the interpreter from the scheduler."""
 KINDS = {str: str, bool: bool, int: float, float: float, dict: dict}
 RENAMED = {"text", "prompt", "speaker", "instruct", "model", "speed", "reference_text"}
 """The parameters that the protocols have their own way to give."""
@@ -60,6 +62,8 @@ class Run:
                 metrics.add("steps_total", steps, workload=self._workload)
                 call.facts["steps"] = call.facts.get("steps", 0) + steps
                 yield chunks
+                if self._coalesce and call.api.service.running > CROWD and not self.handle.done.is_set():
+                    await asyncio.sleep(GATHER_SECONDS)
             if receipt := self.handle.receipt:
                 self.receipt = receipt
                 metrics.observe("queue_seconds", receipt.queue_ms / 1e3, workload=self._workload)
