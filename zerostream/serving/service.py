@@ -153,7 +153,7 @@ class Service(BaseService):
         workload = self._workload(job)
         runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
         task = StreamTask if getattr(type(job), "run", None) is Stream.run else Task
-        scheduler.shared().add(task(job, runner, handle, self._slots(workload), self._background))
+        scheduler.shared().add(task(job, runner, handle, self._slots(workload), self._background, self.queue))
 
 
 class Worker(Service):

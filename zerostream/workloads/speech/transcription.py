@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -15,12 +15,15 @@ from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.clip import Samples, resample
 from zerostream.workloads.speech.text import LANGUAGE_CODES
 from zerostream.workloads.transcription import DEFAULT_MODEL, Transcription, loader
+from zerostream.workloads.transcription.engine import TranscriptionEngine
 from zerostream.workloads.transcription.parameters import TranscriptionParameters
 from zerostream.workloads.transcription.spec import SETTING, TranscriptionSpec
 from zerostream.workloads.transcription.transcript import FRAMES_PER_SECOND, SAMPLE_RATE, WINDOW_FRAMES, Transcript
 
 DEFAULT_WHISPER, RATE, WINDOW_SECONDS = DEFAULT_MODEL, SAMPLE_RATE, WINDOW_FRAMES // FRAMES_PER_SECOND
 _unserved: Cache[str, Transcription] = Cache()
+_on_gpu: Cache[tuple[Transcription, str], TranscriptionEngine] = Cache("upload")
+"""Only the scheduler's thread uses a GPU. On the host, callers may come at once, so each starts an engine."""
 
 
 def whisper_name() -> str:
@@ -61,7 +64,9 @@ def transcribe(samples: Samples, language: str = "auto", device: str = "cpu") ->
     except RequestError as error:
         raise CheckpointError(f"{whisper.model} cannot transcribe {language}.") from error
     transcript = Transcript(request, whisper.vocabulary)
-    for _ in whisper.start(torch.device(device), torch.float32, Store()).chunks(transcript, Options()):
+    start = partial(whisper.start, torch.device(device), torch.float32, Store())
+    engine = start() if device == "cpu" else _on_gpu.get((whisper, device), start)
+    for _ in engine.chunks(transcript, Options()):
         pass
     return transcript.text
 
