@@ -31,7 +31,7 @@ QWEN3_1_7B = {
     "tie_word_embeddings": True,
 }
 TINY = {**QWEN3_1_7B, "vocab_size": 512, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-PROMPT_TOKENS = 32
+PROMPT_TOKENS, STOCK_TOKENS = 32, 64
 QWEN_SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 
@@ -47,10 +47,9 @@ CASES = (
     Case("fusion,steady_graph"),
     Case("int8,fusion,steady_graph"),
     Case("fp8,fusion,steady_graph"),
-    Case("all"),
-    Case("all", sampled=True),
-    Case("fp8,fusion,steady_graph", batch=16),
-    Case("int8,fusion,steady_graph", batch=16),
+    Case("fp8,fusion,steady_graph", sampled=True),
+    Case("fp8,fusion,steady_graph", batch=64),
+    Case("int8,fusion,steady_graph", batch=64),
 )
 
 
@@ -64,15 +63,21 @@ class Bench:
         self.prompts = torch.randint(1, config.vocab_size, (64, PROMPT_TOKENS), device=self.device)
 
     def measure(self, case: Case, runs: int) -> dict[str, Any]:
-        """Whole calls, so the prompt and transformers' own preparation count. The stock model is run once."""
+        """Whole calls, with the prompt and transformers' own preparation. The stock model makes fewer tokens."""
         model: Any = self.accelerator.under(case.use)
-        stock = case.use == "none"
-        self.rate(model, case, 8 if stock else self.tokens)
+        tokens = min(self.tokens, STOCK_TOKENS) if case.use == "none" else self.tokens
+        self.rate(model, case, 4 if case.use == "none" else tokens)
         with optim.Tally().active() as tally:
-            rates = [self.rate(model, case, self.tokens) for _ in range(1 if stock else runs)]
+            rates = [self.rate(model, case, tokens) for _ in range(runs)]
         spread = {"lowest": round(min(rates), 1), "highest": round(max(rates), 1)}
         ran = {"engaged": sorted(tally.counts.keys() & optim.CHOICES), "skipped": tally.skipped}
-        return {**vars(case), "tokens_per_second": round(statistics.median(rates), 1), **spread, **ran}
+        return {
+            **vars(case),
+            "new_tokens": tokens,
+            "tokens_per_second": round(statistics.median(rates), 1),
+            **spread,
+            **ran,
+        }
 
     def rate(self, model: Any, case: Case, tokens: int) -> float:
         ids, settings = self.prompts[: case.batch], QWEN_SAMPLING if case.sampled else {"do_sample": False}
@@ -87,7 +92,6 @@ class Bench:
             "versions": {**versions(), "transformers": transformers.__version__},
             "weights": "seeded",
             "prompt_tokens": PROMPT_TOKENS,
-            "new_tokens": self.tokens,
             "runs": runs,
             "cases": [self.measure(case, runs) for case in cases],
         }
@@ -96,12 +100,13 @@ class Bench:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--tiny", action="store_true", help="a tiny model and no compiling, to try this on a CPU")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--tiny", action="store_true", help="a tiny model, to try this on a CPU")
+    parser.add_argument("--aoti", action="store_true", help="also time `all`, which first compiles for a minute")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args(arguments)
     torch.manual_seed(0)
-    cases = tuple(case for case in CASES if not (args.tiny and case.use == "all"))
+    cases = (*CASES, Case("all")) if args.aoti else CASES
     text = json.dumps(Bench(TINY if args.tiny else QWEN3_1_7B, args.tokens).report(cases, args.runs), indent=1)
     print(text)
     if args.out:

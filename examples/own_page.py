@@ -9,7 +9,7 @@ tokenizer = AutoTokenizer.from_pretrained(NAME)
 
 def complete(model: PreTrainedModel, prompt: str = "The sea is salty because", tokens: int = 32) -> str:
     inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
-    return str(tokenizer.decode(model.generate(**inputs, max_new_tokens=tokens)[0]))
+    return str(tokenizer.decode(model.generate(**inputs, max_new_tokens=tokens)[0]))  # type: ignore[operator]
 
 
 launch_model(AutoModelForCausalLM.from_pretrained(NAME), complete, gpu=spaces.GPU)

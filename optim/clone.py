@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 M = TypeVar("M", bound=nn.Module)
 Replace = Callable[[str, nn.Module], nn.Module | None]
@@ -26,13 +27,21 @@ def clone(model: M, replace: Replace = lambda name, module: None) -> M:
 # Not a closure: one that calls itself is a cycle, which would hold the originals until the next collection.
 def _visit(name: str, module: nn.Module, replace: Replace, copies: dict[nn.Module, nn.Module]) -> nn.Module:
     if module not in copies:
-        twin = copy.copy(module)
+        twin = _shallow(module)
         vars(twin).update({key: _carried(key, held, module, twin) for key, held in vars(twin).items()})
         for key, child in module._modules.items():
             twin._modules[key] = None if child is None else _visit(f"{name}.{key}".lstrip("."), child, replace, copies)
         replacement = replace(name, twin)
         copies[module] = twin if replacement is None else replacement
     return copies[module]
+
+
+def _shallow(module: M) -> M:
+    if not parametrize.is_parametrized(module):
+        return copy.copy(module)
+    twin = object.__new__(type(module))  # such a module, as under `weight_norm`, refuses to be copied
+    vars(twin).update(vars(module))
+    return twin
 
 
 def moved(model: M, device: torch.device) -> M:

@@ -50,10 +50,11 @@ class Accelerator(Generic[M]):
         options = use if isinstance(use, Options) else Options.parse(use)
         fast = clone(self.model)
         if options.names:
-            entries = [name for name in _ENTRIES if callable(getattr(type(fast), name, None))]
+            entries = [name for name in _ENTRIES if callable(getattr(fast, name, None))]
             replaced = {name: vars(fast)[name] for name in entries if name in vars(fast)}
             vars(fast).update({_ACCELERATOR: self._shared, _OPTIONS: options, _REPLACED: (replaced,)})
-            vars(fast).update({name: MethodType(_entry(getattr(type(fast), name), name), fast) for name in entries})
+            for name in entries:
+                vars(fast)[name] = MethodType(_entry(getattr(type(fast), name, nn.Module.forward), name), fast)
         return fast
 
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from optim.accelerator.prefill import Prefill
 from optim.accelerator.transforms import hook_obstacle
 from optim.fusion.verify import refusing, verify
-from optim.graphs.graphed import Graphed
 from optim.hardware import Unavailable
 from optim.layers.decoder import Decoder, DecoderConfig
 from optim.layers.embeddings import Lookup
 from optim.layers.sampling import Sampler
 from optim.measure import tally
-from optim.options import Options
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 """For the logits of the whole model. Rounding builds up over its layers, and another architecture is off by about 1."""
@@ -70,31 +66,3 @@ def _stranger(stock: nn.Module) -> str | None:
     if len(kinds) > 1 or next(iter(kinds))[1] not in TOLERANCE:
         return "its weights are not all of one floating type, on one device"
     return None
-
-
-class Row:
-    """One sequence's cache, with the graphs that point at it."""
-
-    def __init__(self, original: LanguageModel, capacity: int) -> None:
-        self.original, self.cache = original, original.decoder.new_cache(capacity)
-        self._prefill, self._step = Prefill(original.decoder, self.cache), Graphed(self.decode, limit=16)
-
-    def prefill(self, model: LanguageModel, prompt: Tensor, options: Options) -> Tensor:
-        return model.logits(self._prefill(self.original.table[prompt], options, model.decoder))
-
-    def step(self, model: LanguageModel, token: Tensor, options: Options) -> Tensor:
-        return self._step.under(options)(model, token)
-
-    def decode(self, model: LanguageModel, token: Tensor) -> Tensor:
-        return model.logits(model.decoder.step(model.lookup(model.table, token), self.cache))
-
-    def take_over(self, smaller: Row) -> None:
-        self.cache.reset()
-        self.cache.position.copy_(smaller.cache.position)
-        for ours, theirs in zip(self.layers(), smaller.layers(), strict=True):
-            for new, old in zip(ours, theirs, strict=True):
-                new[:, : old.shape[1]] = old
-
-    def layers(self) -> Sequence[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values, [kv_heads, capacity, head_dim]."""
-        return list(zip(self.cache.keys, self.cache.values, strict=True))

@@ -9,28 +9,24 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from optim import hardware
 from optim.accelerator import transforms
-from optim.accelerator.decoding import LanguageModel, Row
+from optim.accelerator.decoding import LanguageModel
+from optim.accelerator.sequences import Many, One, Workspace
 from optim.aot.compiler import aoti
 from optim.aot.store import Store
-from optim.cache import Cache
 from optim.clone import clone
 from optim.layers.decoder import ARCHITECTURES
 from optim.layers.sampling import INVALID, Sampling
 from optim.measure import tally
 from optim.options import Options
-
-MAX_ROWS = 16
-"""The rows of a batch take turns in the one-row kernels. Beyond this many, the stock path is as quick."""
-CAPACITY, FIRST_GUESS = 1024, 4096
-"""A cache holds this many positions times a power of 4, since each size has its own graphs and package. It starts with
-room for at most `FIRST_GUESS` new tokens, and grows."""
 
 _CACHES = ("cache", "past_key_values")
 _UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *_CACHES}
@@ -47,7 +43,7 @@ class ChatModel:
         with tally.setup("transform") as self.cost, torch.inference_mode(False), torch.no_grad():
             self.original = LanguageModel(stock)
         self.variants = transforms.variants(self.original, store, aoti=partial(aoti, store=store))
-        self.rows: Cache[tuple[int, int], Row] = Cache()
+        self.space = Workspace(self.original)
         # `generate` looks its loop up on the class. The name stays, as transformers keeps tables by it.
         kind = type(stock)
         self.stock, self.host = stock, clone(stock)
@@ -87,10 +83,16 @@ class ChatModel:
     ) -> Any:
         tally.count("decoder")
         tally.use(self.cost)
-        config, model, mask = generation_config, self.variants[options], inputs.get("attention_mask")
+        config, mask, device = generation_config, inputs.get("attention_mask"), self.original.table.device
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
-        prompts = [row[kept] for row, kept in zip(ids, mask, strict=True)]
-        batch = _Batch(self, model, options, prompts, config.max_length - ids.shape[1])
+        prompts = [row[kept].to(device) for row, kept in zip(ids, mask, strict=True)]
+        if len(prompts) > 1 and options.aoti:
+            tally.skip("aoti", "a batch has no package, as it would need one for every number of rows")
+            options = replace(options, aoti=False)
+        model: Any = self.variants[options]
+        given = self.space, model, options
+        new = config.max_length - ids.shape[1]
+        batch = One(*given, prompts[0], new) if len(prompts) == 1 else Many(*given, prompts, new)
         scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         raw: Any = () if config.return_dict_in_generate and config.output_logits else None
         choose = _chooser(logits_processor, config.do_sample, model if options.fusion and scores is None else None)
@@ -100,7 +102,7 @@ class ChatModel:
         for criterion in ends if on_host else ():
             criterion.eos_token_id = criterion.eos_token_id.cpu()
         written, done = ids.cpu(), torch.zeros(len(ids), dtype=torch.bool)
-        logits, finished = batch.prefill(), None
+        logits, finished = batch.logits, None
         while not done.all():
             logits = logits.to(ids.device, torch.float32)
             tokens, processed = choose(ids, logits)
@@ -113,7 +115,7 @@ class ChatModel:
             # A graph's next step is queued before this token is read, so that the GPU never waits for the host.
             ahead = copied is not None and options.steady_graph and ids.shape[1] < config.max_length
             if ahead:
-                logits = batch.step(tokens)
+                logits = batch.step(tokens.to(device))
             if copied is not None:
                 copied.synchronize()
             if INVALID in seen.tolist():
@@ -126,58 +128,25 @@ class ChatModel:
             if ends and stopping.any() and not done.all():
                 finished = done.to(ids.device, copy=True)
             if not ahead and not done.all():
-                logits = batch.step(tokens)
+                logits = batch.step(tokens.to(device))
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
             return ids
-        caches = {
-            name: batch.fill(inputs[name], mask, ids.shape[1] - 1) for name in _CACHES if inputs.get(name) is not None
-        }
+        present = [name for name in _CACHES if inputs.get(name) is not None]
+        caches = {name: _fill(inputs[name], batch.held(), mask, ids.shape[1] - 1) for name in present}
         output = sys.modules["transformers.generation.utils"].GenerateDecoderOnlyOutput
         return output(sequences=ids, scores=scores, logits=raw, **caches)
 
 
-class _Batch:
-    """The rows of one call, each without its padding."""
-
-    def __init__(self, chat: ChatModel, model: Any, options: Options, prompts: list[Tensor], new_tokens: int) -> None:
-        self.chat, self.model, self.options, self.device = chat, model, options, chat.original.table.device
-        self.prompts, self.length = prompts, max(map(len, prompts))
-        self.rows = self._rows(self.length + min(new_tokens, max(1, FIRST_GUESS - self.length)))
-
-    def prefill(self) -> Tensor:
-        pairs = zip(self.rows, self.prompts, strict=True)
-        return _joined([row.prefill(self.model, prompt.to(self.device), self.options) for row, prompt in pairs])
-
-    def step(self, tokens: Tensor) -> Tensor:
-        self.length += 1
-        if self.length > self.rows[0].cache.capacity:
-            self.rows, smaller = self._rows(self.length), self.rows
-            for row, old in zip(self.rows, smaller, strict=True):
-                row.take_over(old)
-        pairs = zip(self.rows, tokens.to(self.device).split(1), strict=True)
-        return _joined([row.step(self.model, token, self.options) for row, token in pairs])
-
-    def fill(self, cache: Any, mask: Tensor, length: int) -> Any:
-        """Put the first `length` keys and values into transformers' cache, so that a later call can go on from it."""
-        kept = nn.functional.pad(mask, (0, length - mask.shape[1]), value=True).to(self.device)
-        places = (kept.cumsum(1) - 1).clamp_min(0)
-        for index, layer in enumerate(zip(*(row.layers() for row in self.rows), strict=True)):
-            halves = (torch.stack([row[half][:, at] for row, at in zip(layer, places, strict=True)]) for half in (0, 1))
-            cache.update(*halves, index)
-        return cache
-
-    def _rows(self, length: int) -> list[Row]:
-        capacity = CAPACITY
-        while capacity < length:
-            capacity *= 4
-        build = partial(Row, self.chat.original, capacity)
-        return [self.chat.rows.get((capacity, index), build) for index in range(len(self.prompts))]
-
-
-def _joined(rows: list[Tensor]) -> Tensor:
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
+def _fill(cache: Any, held: list[Tensor], mask: Tensor, length: int) -> Any:
+    """Put the first `length` keys and values into transformers' cache, padding and all, so that a call can go on."""
+    kept = nn.functional.pad(mask, (0, length - mask.shape[1]), value=True).to(held[0].device)
+    places = (kept.cumsum(1) - 1).clamp_min(0)
+    keys, values = torch.stack([row[:, :, :, at] for row, at in zip(held, places, strict=True)], dim=2)
+    for index, layer in enumerate(zip(keys, values, strict=True)):
+        cache.update(*layer, index)
+    return cache
 
 
 def _obstacle(
@@ -195,8 +164,8 @@ def _obstacle(
             return f"takes no {name}"
     if config.cache_implementation not in (None, "dynamic", *([] if config.return_dict_in_generate else ["static"])):
         return f"has no {config.cache_implementation} cache to give"
-    if len(ids) > MAX_ROWS:
-        return f"takes at most {MAX_ROWS} sequences at once"
+    if len(ids) > 1 and (reason := hardware.kernel_obstacle(ids.device) or hardware.bfloat16_obstacle(ids.device)):
+        return f"takes no batch here ({reason})"
     if not ids.shape[1] or (mask is not None and (mask.shape != ids.shape or not mask[:, -1].all())):
         return "takes padding only on the left"
     return None
@@ -231,6 +200,6 @@ def _chooser(processors: Sequence[Any], sample: bool, fused: Any) -> Callable[[T
         rows = zip(
             scores.to(tensor.device).split(1), torch.empty_like(scores).exponential_().to(tensor.device), strict=True
         )
-        return _joined([fused.sampler(row.contiguous(), noise, tensor) for row, noise in rows]).to(ids.device), scores
+        return torch.cat([fused.sampler(row.contiguous(), noise, tensor) for row, noise in rows]).to(ids.device), scores
 
     return choose

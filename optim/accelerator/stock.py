@@ -139,7 +139,7 @@ class StockModel:
             if (encoder := self.encoder) and self.encoder_name and (options.aoti or options.steady_graph):
                 own = Options(aoti=options.aoti, steady_graph=options.steady_graph)
                 part = host.get_submodule(self.encoder_name)
-                part.forward = wraps(part.forward)(lambda *args, **kwargs: encoder(own, args, kwargs))  # type: ignore[method-assign]
+                part.forward = wraps(part.forward)(lambda *args, **kwargs: encoder(own, args, kwargs))
         return self.hosts[options, variant]
 
 

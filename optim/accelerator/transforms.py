@@ -89,6 +89,8 @@ def _compiled(store: Store | None, model: nn.Module) -> nn.Module:
 def _tolerant(name: str, transform: Transform, model: nn.Module) -> nn.Module:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise Unavailable("some weights are offloaded")
+    if any(isinstance(part, torch.jit.ScriptModule) or "_orig_mod" in part._modules for part in model.modules()):
+        raise Unavailable("the model is scripted or compiled already, so its parts cannot be changed")
     # What is built here outlives the call, so it must not be an inference tensor.
     with torch.inference_mode(False), torch.no_grad(), refusing(f"{name} does not fit {type(model).__name__}"):
         try:

@@ -75,7 +75,7 @@ class _Study:
     def check(self, forms: list[nn.Module]) -> list[Fidelity]:
         """Warm each form up, and then compare it with the first. So it is the graphs and packages that are judged."""
         self.tokens = self._attempt(forms[0])[0].tokens
-        reference, found = self._attempt(forms[0], Trial())[0], []
+        reference, found = self._attempt(forms[0], Trial())[0], list[Fidelity]()
         for form in forms:
             for _ in range(WARM_UPS if found else 0):
                 counted = self._attempt(form)[1]

@@ -200,7 +200,7 @@ def _in_decoder(layer: DecoderLayer, part: str, target: torch.device | None) -> 
     columns = None if part == "out" else column_scales(linear, target)
     if part in _NORMS:
         norm = getattr(layer, _NORMS[part]).weight.detach().to(target)
-        scaled = (norm.float() * columns).to(norm.dtype).float()  # type: ignore[operator]
+        scaled = (norm.float() * columns).to(norm.dtype).float()
         columns = torch.where(scaled == 0, columns, scaled / norm)  # type: ignore[arg-type]
     return Int8Linear(linear, target, columns)
 

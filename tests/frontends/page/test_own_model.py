@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from optim import Options
-from tests.helpers import run, runner_for
+from tests.helpers import ROOT, run, runner_for
 from tests.optim.accelerator.test_generate import chat_model
+from tests.space.platform import zero_gpu
+from tests.test_examples import downloaded
 from zerostream.compare import report
 from zerostream.workloads.own_model import OwnModel
 
@@ -94,3 +96,18 @@ def test_pictures_and_sounds_are_sent_as_files():
 def test_a_function_that_the_page_cannot_call_is_refused_at_once(function):
     with pytest.raises(TypeError, match="The page"):
         OwnModel(chat_model(), function)
+
+
+@pytest.mark.slow
+def test_the_documented_page_runs_on_zero_gpu(tmp_path):
+    pytest.importorskip("spaces")
+    downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    source = (ROOT / "examples/own_page.py").read_text()
+    assert (source in (ROOT / "docs/library.md").read_text(), len(source.splitlines()) <= 15) == (True, True)
+    (tmp_path / "app.py").write_text(source)
+    # The Space's app.py, which the stand-in for a GPU runs from its working directory.
+    (tmp_path / "sitecustomize.py").write_text(f"import os; os.chdir({str(tmp_path)!r})")
+    with zero_gpu(tmp_path, on_gpu=False, PYTHONPATH=f"{tmp_path}:{ROOT}") as (url, scheduler):
+        text, receipt = gradio_client.Client(url, verbose=False).predict(tokens=4, use="int8", api_name="/model")
+    assert text.startswith("The sea is salty because ")
+    assert (receipt["engaged"], receipt["tokens"], len(scheduler.workers)) == (["int8"], 4, 1)

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import optim
 from optim import Tally
-from optim.accelerator import generate
+from optim.accelerator import sequences
 from optim.layers.decoder import ARCHITECTURES
 from tests.helpers import CPU, randomised, relative_error
 
@@ -96,12 +96,13 @@ def test_a_streamer_is_told_the_same(pair):
     assert len(heard) >= 6
 
 
-def test_scores_and_a_cache_that_stock_generate_can_go_on_from_are_returned(pair):
+@pytest.mark.parametrize("ids", [PROMPTS[:1], PROMPTS], ids=["one", "several"])
+def test_scores_and_a_cache_that_stock_generate_can_go_on_from_are_returned(pair, ids):
     asked = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "repetition_penalty": 2.0}
-    expected, found, tally = both(pair, PROMPTS, **asked)
+    expected, found, tally = both(pair, ids, **asked)
     assert (type(found), list(found), tally.counts["decoder"]) == (type(expected), list(expected), 1)
     torch.testing.assert_close((found.scores, found.logits), (expected.scores, expected.logits), atol=1e-3, rtol=1e-3)
-    name, mask = list(found)[-1], nn.functional.pad(PROMPTS != 0, (0, 12), value=True).to(pair[0].device)
+    name, mask = list(found)[-1], nn.functional.pad(ids != 0, (0, 12), value=True).to(pair[0].device)
     further = [
         pair[0].generate(output.sequences, attention_mask=mask, max_new_tokens=5, **{name: output[name]})
         for output in (found, expected)
@@ -132,11 +133,12 @@ def test_a_cache_of_the_callers_own_is_filled(pair):
     assert (cache.get_seq_length(), "takes no past_key_values" in tally.skipped["fusion"]) == (6, True)
 
 
-def test_a_reply_outgrows_its_cache(device, monkeypatch):
-    monkeypatch.setattr(generate, "CAPACITY", 16)
-    monkeypatch.setattr(generate, "FIRST_GUESS", 16)
+@pytest.mark.parametrize("ids", [PROMPTS[1:2], PROMPTS[:2]], ids=["one", "padded"])
+def test_a_reply_outgrows_its_cache(device, monkeypatch, ids):
+    monkeypatch.setattr(sequences, "CAPACITY", 16)
+    monkeypatch.setattr(sequences, "FIRST_ROOM", 8)
     model = chat_model(device=device)
-    expected, found, _ = both((model, optim.accelerate(model, LOSSLESS)), max_new_tokens=70)
+    expected, found, _ = both((model, optim.accelerate(model, LOSSLESS)), ids, max_new_tokens=70)
     assert torch.equal(found, expected)
 
 

@@ -188,3 +188,24 @@ def test_every_switch_that_fits_engages_together_on_a_gpu(family, tmp_path):
         True,
         set(),
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+        lambda: nn.utils.weight_norm(nn.Linear(8, 8)),
+        lambda: nn.LSTM(8, 8),
+        lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 8))),
+        lambda: torch.compile(nn.Linear(8, 8), backend="eager"),
+    ],
+    ids=["parametrized", "weight_norm", "lstm", "script", "compiled"],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_modules_that_torch_itself_has_wrapped_run_as_before(make, nested):
+    model, x = nn.Sequential(nn.Sequential(make())) if nested else make(), torch.randn(4, 8)
+    parts = list(model.modules())
+    found, tally = tallied(optim.accelerate(model, "all"), x)
+    torch.testing.assert_close(found, model(x), atol=0.2, rtol=0)
+    assert (list(model.modules()), tally.skipped.keys() | tally.counts.keys()) == (parts, set(optim.SWITCHES))

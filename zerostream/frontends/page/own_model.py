@@ -37,8 +37,8 @@ class OwnTab(Tab):
             bool: gr.Checkbox,
             Path: gr.File,
         }
-        assert self.workload.parameters is not None
-        *inputs, _ = describe(self.workload.parameters)
+        parameters: Any = self.workload.parameters
+        *inputs, _ = describe(parameters)
         fields = {
             each.name: kinds[each.type](
                 str(each.default) if isinstance(each.default, Path) else each.default, label=each.what.capitalize()
