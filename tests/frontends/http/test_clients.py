@@ -12,7 +12,14 @@ import pytest
 from scipy.signal import correlate, resample_poly
 
 from tests.frontends.http.environment import clients_python
-from tests.frontends.http.running import KEY, decoded, joined
+from tests.frontends.http.running import KEY, decoded, joined, running
+from zerostream.serving.catalogue import load_catalogue
+
+
+@pytest.fixture
+def server(workloads):
+    with running({**workloads, **load_catalogue({"transcription": "seeded-tiny"}).workloads}) as server:
+        yield server
 
 
 def calls(client, server):
@@ -34,14 +41,15 @@ def again(receipt):
 def test_pipecat(server, solo, solo_reply):
     found = calls("pipecat", server)
     server.settle()
-    assert [got["errors"] for got in found.values()] == [[]] * 6
-    *spoken, chat, cut, _, cut_too, _ = server.receipts
+    assert [got["errors"] for got in found.values()] == [[]] * 7
+    *spoken, chat, cut, _, cut_too, _, transcript = server.receipts
     speakers = {"speech": "aiden", "realtime": "serena", "elevenlabs": "aiden"}
     for (name, speaker), receipt in zip(speakers.items(), spoken, strict=True):
         assert found[name]["pcm"] == solo("Hi there.", speaker=speaker, **again(receipt)), name
         assert " ".join(found[name]["spoken"]).strip() == "Hi there.", name
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     assert found["chat"]["text"] == solo_reply(messages=turns, **again(chat))[0]
+    assert found["transcription"]["text"] == transcript.details["text"].strip() != ""
     assert (cut.stop_reason, cut_too.stop_reason) == ("cancelled", "cancelled")
     assert [found[f"{name} interrupted"]["spoken"][-1].strip() for name in ("realtime", "elevenlabs")] == ["Oh."] * 2
 
@@ -49,7 +57,7 @@ def test_pipecat(server, solo, solo_reply):
 @pytest.mark.slow
 def test_livekit(server, solo, solo_reply):
     found = calls("livekit", server)
-    *spoken, chat = server.receipts
+    *spoken, chat, _, transcript = server.receipts
     speakers = {"speech": "ryan", "elevenlabs whole": "serena", "elevenlabs": "serena"}
     for (name, speaker), receipt in zip(speakers.items(), spoken, strict=True):
         heard, rate = np.frombuffer(found[name]["pcm"], "<i2"), found[name]["rate"]
@@ -57,6 +65,7 @@ def test_livekit(server, solo, solo_reply):
         assert len(heard) / rate == pytest.approx(receipt.steps * 0.08, abs=0.12)
         made = np.frombuffer(solo("Hi there.", speaker=speaker, **again(receipt)), "<i2")
         assert likeness(heard, resample_poly(made.astype(float), rate, 24_000)) > 0.5, name
+    assert found["transcription"]["text"] == transcript.details["text"] != ""
     assert found["elevenlabs"]["spoken"].strip() == "Hi there."
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     assert found["chat"]["text"] == solo_reply(messages=turns, **again(chat))[0]

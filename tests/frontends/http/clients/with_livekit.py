@@ -29,7 +29,6 @@ async def main():
     speech = openai.TTS(**SERVER)
     speech.prewarm()
     found = {"speech": await heard(speech.synthesize("Hi there.", **ONCE))}
-    await speech.aclose()
 
     async with aiohttp.ClientSession() as session:
         eleven = elevenlabs.TTS(**SERVER, http_session=session)
@@ -46,6 +45,9 @@ async def main():
     context.add_message(role="user", content="Hi")
     async with openai.LLM(**SERVER).chat(chat_ctx=context, **ONCE) as reply:
         found["chat"] = {"text": "".join([chunk.delta.content or "" async for chunk in reply if chunk.delta])}
+    recording = await speech.synthesize("Hi.", **ONCE).collect()
+    found["transcription"] = {"text": (await openai.STT(**SERVER).recognize(recording, **ONCE)).alternatives[0].text}
+    await speech.aclose()
     print(json.dumps(found))
 
 
