@@ -30,6 +30,12 @@ BOOK = "---\ntitle: Tides; é\n---\n# One\n\nMott <3 x --> y. [pause:1s] Go.\n\n
 TEXTS = ["One", "Mott <3 x --> y.", "Go.", "Two", "ANNA: Yes.", "Go."]
 TINY = ["--model", "seeded-tiny", "--use", "none"]
 FRAMES = 3
+SHORT_SEGMENTS = """
+from zerostream.frontends.cli import main
+from zerostream.workloads.speech.narration import request
+request.runaway_cap = lambda tokens, *rest: 2 + tokens
+raise SystemExit(main())
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -191,7 +197,7 @@ def test_a_run_that_was_stopped_carries_on(speak, monkeypatch, capsys, failure, 
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     Path("book.md").write_text("# Tides\n\n" + "".join(f"- {number}\n" for number in range(12)))
-    command = [sys.executable, "-m", "zerostream", "speech", "--file", tmp_path / "book.md", "--seed", "3", *TINY]
+    command = [sys.executable, "-c", SHORT_SEGMENTS, "speech", "--file", tmp_path / "book.md", "--seed", "3", *TINY]
     subprocess.run([*command, "--out", tmp_path / "whole.m4b"], cwd=ROOT, check=True, capture_output=True)
     chance = random.Random(0)
     for count, how in ((2, signal.SIGKILL), (5, signal.SIGINT), (13, signal.SIGKILL)):
