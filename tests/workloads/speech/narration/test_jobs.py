@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import NONE, Result
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Delivery
+from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import Service
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.narration.jobs import Narration
@@ -34,11 +35,12 @@ def narration(service, text=LINES, **given):
 
 def sessions(service, monkeypatch, edit=lambda request: request):
     """Records each session that is started, with how many were running."""
-    started, submit = [], Service.submit
+    started, handles, submit = [], [], Service.submit
 
     def spy(self, workload, request, options):
-        started.append((request, self.running))
-        return submit(self, workload, edit(request), options)
+        started.append((request, 1 + sum(handle.receipt is None for handle in handles)))
+        handles.append(submit(self, workload, edit(request), options))
+        return handles[-1]
 
     monkeypatch.setattr(Service, "submit", spy)
     return started
@@ -56,6 +58,17 @@ def test_lines_come_out_in_order_as_each_would_sound_alone_whatever_the_window(s
         assert {each.path for each, _ in started} == {"batched"}
         assert (result.receipt.steps, result.receipt.seed, result.receipt.stop_reason) == (request.cap, 1, "end_token")
         monkeypatch.undo()
+
+
+def test_a_narration_is_one_gpu_call(service):
+    calls = []
+
+    def gpu(job):
+        calls.append(job)
+        return service.run(pickle.loads(pickle.dumps(job)))
+
+    result = Result.of(RemoteService(service.workloads, gpu).submit("speech", narration(service, "A. [pause:1s] B.")))
+    assert (len(calls), len(result.audio)) == (1, 11 * 1920 + 24_000)
 
 
 def test_a_line_that_runs_away_is_tried_again_and_listed_if_it_still_does(service, monkeypatch):
