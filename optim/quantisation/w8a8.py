@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+import optim.kernels.dit.reference as dit_reference
 from optim import hardware, kernels
 from optim.clone import M, clone
-from optim.kernels.dit import reference as dit_reference
 from optim.kernels.dit.reference import E4M3_MAX, Product, Rows
 from optim.measure import tally
 from optim.quantisation.base import QuantisedLinear
