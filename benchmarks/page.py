@@ -189,6 +189,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     doubles: dict[str, Any] = {"speech": SpeechDouble(REAL_TIME["speech"]), "video": VideoDouble(REAL_TIME["video"])}
+    for double in doubles.values():
+        double.load()
     load, rows = os.getloadavg()[0], []
     app = launch(
         Catalogue(doubles),

@@ -49,6 +49,8 @@ def test_the_text_stream_adds_up_to_the_reply(client):
 def test_a_comparison_and_an_ablation_that_fills_in(client):
     report = client.predict("Hello", max_tokens=4, a="none", b="none", budget=5, api_name="/compare_text")
     assert (report["kind"], report["fidelity"]["kl"]) == ("comparison", 0)
+    report = client.predict("Hello", max_tokens=4, b="none", budget=5, streams=2, api_name="/compare_text")
+    assert any("2 streams" in note for note in report["context"]["notes"])
     reports = streamed(client, "Hello", max_tokens=4, use="fp8,fusion", api_name="/ablate_text")
     assert [report["context"]["rounds"] for report in reports[:3]] == [2, 3, 4]
     assert [report["complete"] for report in reports] == [False] * (len(reports) - 1) + [True]

@@ -16,6 +16,7 @@ from optim import CHOICES
 from zerostream.compare import Ablate, Ablation, Compare
 from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
+from zerostream.compare.study import check_batches
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Delivery
 from zerostream.core.parameters import describe
@@ -39,6 +40,7 @@ OWN_ARGUMENTS = {
     "budget": f"The seconds to fit into, at most {MAX_BUDGET}.",
     "exhaustive": "Measure every combination, not only each switch added and removed.",
     "intelligibility": "Also transcribe each arm's output, and give its word error rate.",
+    "streams": "Time this many at once, in a batch. Speech and text take more than one.",
 }
 
 
@@ -50,8 +52,15 @@ def build(tab: Tab, gpu: Gpu) -> None:
     def stream_job(request: Request, use: str = usual) -> Any:
         return service.job(name, request, switches(use))
 
-    def compare_job(request: Request, a: str = "none", b: str = "all", budget: float = DEFAULT_SECONDS) -> Compare:
-        return Compare(name, request, switches(a), switches(b), _budget(budget))
+    def at_once(streams: int) -> int:
+        if streams != 1:
+            check_batches(workload)
+        return streams
+
+    def compare_job(
+        request: Request, a: str = "none", b: str = "all", budget: float = DEFAULT_SECONDS, streams: int = 1
+    ) -> Compare:
+        return Compare(name, request, switches(a), switches(b), _budget(budget), streams=at_once(streams))
 
     def scored_job(
         request: Request,
@@ -59,13 +68,14 @@ def build(tab: Tab, gpu: Gpu) -> None:
         b: str = "all",
         budget: float = DEFAULT_SECONDS,
         intelligibility: bool = False,
+        streams: int = 1,
     ) -> Compare:
-        return replace(compare_job(request, a, b, budget), intelligibility=bool(intelligibility))
+        return replace(compare_job(request, a, b, budget, streams), intelligibility=bool(intelligibility))
 
     def ablate_job(
-        request: Request, use: str = "all", exhaustive: bool = False, budget: float = DEFAULT_SECONDS
+        request: Request, use: str = "all", exhaustive: bool = False, budget: float = DEFAULT_SECONDS, streams: int = 1
     ) -> Ablate:
-        return Ablate(name, request, applicable(switches(use), workload), exhaustive, _budget(budget))
+        return Ablate(name, request, applicable(switches(use), workload), exhaustive, _budget(budget), at_once(streams))
 
     def whole(job: Stream) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Returns the whole output and the receipt."""
@@ -90,7 +100,7 @@ def build(tab: Tab, gpu: Gpu) -> None:
         yield from (event.to_json() for event in events(service, job, caller_left()) if isinstance(event, Ablation))
 
     newer = [each.name for each in describe(workload.parameters) if each.kw_only] if workload.parameters else []
-    publish = partial(_publish, newer=newer)
+    publish = partial(_publish, newer=[*newer, "streams"])
     output_type = gr.FileData if tab.file_suffix else str
     publish(name, tab.api_request, stream_job, whole, tuple[output_type, dict])  # type: ignore[valid-type]
     publish(f"{name}_stream", tab.api_request, stream_job, stream, dict)

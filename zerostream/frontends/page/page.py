@@ -76,7 +76,7 @@ def build_page(catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseSe
             page.close(verbose=False)
 
     page.extra_startup_events.append(start_tidying)
-    page.block_thread = block_thread  # type: ignore[method-assign]
+    page.block_thread = block_thread
     return page.queue(max_size=32, default_concurrency_limit=CALLERS)
 
 

@@ -36,6 +36,7 @@ MAX_SENT_BYTES = 100_000
 GRACE_SECONDS = 15.0
 """How long a run goes on with nobody reading it."""
 HEARTBEAT_SECONDS = 3.0
+BATCH_BYTES = 1_000_000
 
 
 class Run:
@@ -225,10 +226,16 @@ class _Following(StreamingResponse):
         while True:
             self._news.clear()
             over = self._run.over
+            batch = bytearray()
             while (event := self._run.read(index)) is not None:
-                yield event
+                batch += event
                 index += 1
-                await asyncio.sleep(0)  # a reader who is catching up must not hold up the others
+                if len(batch) >= BATCH_BYTES:
+                    yield bytes(batch)
+                    batch.clear()
+                    await asyncio.sleep(0)  # a reader who is catching up must not hold up the others
+            if batch:
+                yield bytes(batch)
             if over:
                 return
             try:

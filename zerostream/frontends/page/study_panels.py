@@ -20,6 +20,7 @@ from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.panel import Values
 from zerostream.frontends.page.tab import Fields, Tab, asset
 from zerostream.serving.remote import as_service
+from zerostream.workloads.batch import WIDTH, has_paths
 
 MAX_BUDGET = 120
 ONE_FORMAT = """(names) => {
@@ -32,7 +33,8 @@ def build_compare(tab: Tab, fields: Fields, gpu: Gpu) -> None:
     a = _switches(tab, [], label="A", elem_classes="zs-arm")
     b = _switches(tab, SWITCHES, label="B", elem_classes="zs-arm")
     with gr.Row():
-        budget = _budget()
+        budget, streams = _budget(), _streams(tab)
+    with gr.Row():
         blind = gr.Checkbox(label="Blind", info="Shuffle the two outputs and hide the figures until you ask.")
         how = tab.workload.intelligibility
         scored = gr.Checkbox(label="Intelligibility", info=how, visible=how is not None)
@@ -45,6 +47,7 @@ def build_compare(tab: Tab, fields: Fields, gpu: Gpu) -> None:
             panel.switches(values[b]),
             values[budget],
             bool(values[scored]),
+            int(values[streams]),
         )
 
     def render(report: Any, outputs: Outputs, values: Values) -> dict[str, str]:
@@ -55,21 +58,22 @@ def build_compare(tab: Tab, fields: Fields, gpu: Gpu) -> None:
         hidden = views.outputs_html({f"Sample {number}": shown[arm] for number, arm in enumerate(order, 1)})
         return {"html": hidden, "withheld": views.reveal_html(order, views.report_html(report, "Live"))}
 
-    _wire("compare", tab, fields, gpu, {a, b, budget, blind, scored}, job, render)
+    _wire("compare", tab, fields, gpu, {a, b, budget, streams, blind, scored}, job, render)
 
 
 def build_ablate(tab: Tab, fields: Fields, gpu: Gpu) -> None:
     switches = _switches(tab, SWITCHES, label="Switches", info="Each is added alone, and removed from the rest.")
-    budget = _budget()
+    with gr.Row():
+        budget, streams = _budget(), _streams(tab)
 
     def job(request: Request, values: Values) -> Ablate:
         chosen = applicable(panel.switches(values[switches]), tab.workload)
-        return Ablate(tab.workload.name, request, chosen, budget=values[budget])
+        return Ablate(tab.workload.name, request, chosen, budget=values[budget], streams=int(values[streams]))
 
     def render(report: Any, *_: Any) -> dict[str, str]:
         return {"html": views.report_html(report, "Live")}
 
-    _wire("ablate", tab, fields, gpu, {switches, budget}, job, render)
+    _wire("ablate", tab, fields, gpu, {switches, budget, streams}, job, render)
 
 
 def _wire(
@@ -109,6 +113,13 @@ def _switches(tab: Tab, chosen: Sequence[str], **looks: Any) -> gr.CheckboxGroup
     return group
 
 
+def _streams(tab: Tab) -> gr.Slider:
+    info = "Above one, they share a batch."
+    return gr.Slider(
+        1, WIDTH, 1, step=1, label="Streams at once", info=info, visible=has_paths(tab.workload.parameters)
+    )
+
+
 def _budget() -> gr.Slider:
-    info = "Runs are shortened to fit. A one-off compile comes on top."
+    info = "A compile comes on top."
     return gr.Slider(5, MAX_BUDGET, DEFAULT_SECONDS, step=1, label="Budget in seconds", info=info)

@@ -140,11 +140,14 @@ function drawWave(position, span) {
 }
 
 // Made here rather than on the server, so that it needs no connection.
-function wav() {
+async function wav() {
   const numbers = (...values) => new Uint32Array(values);
   const format = numbers(16, 0x00010001, RATE, 2 * RATE, 0x00100002); // PCM, mono, 16 bits
   const parts = ["RIFF", numbers(36 + 2 * total), "WAVEfmt ", format, "data", numbers(2 * total)];
-  return new Blob([...parts, ...chunks.map(({ blob }) => blob)], { type: "audio/wav" });
+  for (const left = chunks.map(({ samples }) => samples); left.length; await breathe()) {
+    parts.push(new Blob(left.splice(0, 64))); // a blob copies its parts, and hours of them would freeze the page
+  }
+  return new Blob(parts, { type: "audio/wav" });
 }
 
 const update = transport({ toggle: () => (playing ? pause() : play()), seek, file: wav });
@@ -162,7 +165,7 @@ const output = {
   add({ pcm, timing_only: noise = !props.autoplay, words: said }) {
     const samples = new Int16Array(decode(pcm).buffer);
     const first = total === 0;
-    chunks.push({ samples, blob: new Blob([samples]), start: total, words: said });
+    chunks.push({ samples, start: total, words: said });
     measure(samples);
     total += samples.length;
     if (first && !noise && wanted()) play();

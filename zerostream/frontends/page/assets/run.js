@@ -2,6 +2,7 @@
 const RUNS = `${window.gradio_config.root.replace(/\/$/, "")}/zerostream/runs`;
 const SILENCE_MS = 10_000; // the server sends a heartbeat three times as often
 const RETRY_MS = 500;
+const SLICE_MS = 30; // the longest that catching up holds the page
 
 // Lets the browser draw and take input. Unlike a timer, it is not slowed in a background tab.
 function breathe() {
@@ -95,6 +96,7 @@ class Run {
     if (response.status === 404) return this.end("gone");
     if (!response.ok) return;
     this.receive({ type: "connection", lost: false });
+    let rested = performance.now();
     for await (const line of linesOf(response, heard)) {
       if (this.over) return;
       if (!line.startsWith("data: ")) continue;
@@ -107,7 +109,9 @@ class Run {
         reportError(error);
         this.end("failed", `The page could not show the output (${error.message}).`);
       }
+      if (performance.now() - rested < SLICE_MS) continue;
       await breathe();
+      rested = performance.now();
     }
   }
 }
