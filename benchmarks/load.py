@@ -220,7 +220,7 @@ async def receipt_of(workload: str, port: int) -> dict[str, Any]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="seeded-1.7b")
-    parser.add_argument("--use", default="all")
+    parser.add_argument("--use", default="fp8,fusion,steady_graph,predictor_graph", help="aoti has no part in a batch")
     parser.add_argument("--path", default="batched")
     parser.add_argument("--clients", type=int, nargs="*", default=[16, 64, 128, 256, 512])
     parser.add_argument("--rates", type=float, nargs="*", default=[20, 80])

@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=128)
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
-    speech, options = Speech(args.model), Options.parse("all")
+    speech, options = Speech(args.model), Options.parse("fp8,fusion,steady_graph,predictor_graph")
     service = Service({"speech": speech})
     list(service.run(Warm("speech", speech.example(), options)))
     result = {"device": torch.cuda.get_device_name(), "model": args.model, **measure(service, args.streams, options)}
