@@ -214,7 +214,7 @@ async def receipt_of(workload: str, port: int) -> dict[str, Any]:
         )
     (piece,) = [piece async for piece in post(port, route, body, Outcome(0)) if b'"receipt"' in piece]
     receipt = json.loads(piece.removeprefix(b"data: "))["receipt"]
-    return {key: receipt[key] for key in ("device", "model", "weights", "path", "engaged", "skipped")}
+    return {key: receipt[key] for key in ("device", "model", "weights", "kernel_path", "engaged", "skipped")}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -246,6 +246,8 @@ def main(arguments: list[str] | None = None) -> None:
             load = Load(name, ports[name], args.seconds, frames=args.frames, **how)
             rows.append(measure(load, pool, args.processes, servers[name].pid))
 
+        for clients in args.text_clients:
+            add("text", clients=clients)
         # A ramp lasts about as long as a request, so that the measurement meets streams of every age.
         for rate in args.rates:
             add("speech", rate=rate)
@@ -254,8 +256,6 @@ def main(arguments: list[str] | None = None) -> None:
         if args.clients and not args.no_overload:
             sustained = max(row["throughput"] for row in rows) / (args.frames * 0.08)
             add("speech", rate=round(2 * sustained), ramp=1.25 * args.seconds)
-        for clients in args.text_clients:
-            add("text", clients=clients)
     result = {"date": date.today().isoformat(), "seconds": args.seconds, "served": served, "rows": rows}
     args.out.write_text(json.dumps(result, indent=1) + "\n")
 

@@ -48,7 +48,7 @@ class BatchedDecoder:
 
         def add_norm(parts: Tensor | None, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
             if parts is not None and not self.fused:
-                parts, residual = None, residual + parts[:, 0]
+                residual, parts = residual + parts[:, 0], None
             return run.add_norm(parts, residual, norm.weight, eps)
 
         delta = None

@@ -148,7 +148,7 @@ def test_it_stays_close_to_the_one_row_baseline_and_its_receipt_is_true(served, 
     else:
         assert kl < (0.02 if "8" in names else 2e-3 if served.on_gpu else 1e-8)
     receipt = run(served.runner, request, replace(options, aoti=True)).receipt
-    assert receipt.details["path"] == "batched"
+    assert receipt.details["kernel_path"] == "batched"
     assert receipt.engaged == [name for name in options.names if name not in served.workload.inapplicable]
     assert "batched path has no package" in receipt.skipped["aoti"]
     assert bool(receipt.counters.get("fusion")) == options.fusion

@@ -35,7 +35,8 @@ def test_logits_codes_and_audio_are_the_official_ones(tiny_checkpoints, tmp_path
         np.testing.assert_allclose(rest[..., ::64], stored[f"{name}.rest_logits"], atol=2e-4)
         result = run(runner, request, options)
         np.testing.assert_array_equal(result.codes, stored[f"{name}.codes"])
-        assert snr_db(result.audio[::7], stored[f"{name}.audio"]) > 70
+        # On a GPU the codec's weights are rounded to TF32, as they are on the one-row path.
+        assert snr_db(result.audio[::7], stored[f"{name}.audio"]) > (60 if device.type == "cuda" else 70)
 
 
 @pytest.fixture(scope="module")

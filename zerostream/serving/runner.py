@@ -78,7 +78,7 @@ class Run:
 
     @property
     def elapsed_ms(self) -> float:
-        return (self.clock.now() - self._start) * 1e3 - self.tally.setup_ms
+        return (self.clock.now() - self._start) * 1e3 - (self.tally.setup_ms if self.tally.paid else 0)
 
     @property
     def paused_ms(self) -> float:
@@ -124,7 +124,7 @@ class Runner:
             run.engine = self.engine
             run.session = run.engine.open(run.request, run.options)
         if isinstance(run.engine, BatchingEngine):
-            run.path = {"path": run.session.request.path}
+            run.path = {"kernel_path": run.session.request.path}
 
     def step(self, runs: Sequence[Run]) -> list[list[Any]]:
         """Each one's events, with a `Delivery` for each chunk, and its `Receipt` or an exception at its end."""

@@ -6,6 +6,7 @@ It is one lasting thread because grad mode, CUDA streams and cuDNN's plans all b
 from __future__ import annotations
 
 import atexit
+import gc
 import logging
 import os
 import threading
@@ -205,6 +206,7 @@ class Scheduler:
         self._wake.set()
 
     def _evict(self, *also: Task, jobs: int = 1) -> bool:
+        gc.unfreeze()  # a server freezes what it has warmed, and engines are freed by the collector
         return self.residency.evict({cost for task in (*self.active, *also) for cost in task.tally.used}, jobs)
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Hashable, Sequence
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from optim import Tally
@@ -49,7 +50,7 @@ class Task:
     ) -> None:
         self.job, self.runner, self.handle, self.slots, self.background = job, runner, handle, slots, background
         self.queue, self.admitted = queue, False
-        self.clock, self.tally = clock.Clock(), Tally(on_setup=self._announce)
+        self.clock, self.tally = clock.Clock(), Tally(on_setup=partial(_announce, self.handle))
         self.arrived = self.stepped = time.perf_counter()
         """When it came, and when its latest step ended."""
         self.delivered = self.retries = 0
@@ -107,9 +108,11 @@ class Task:
             self.delivered += not isinstance(event, Status)
             self.handle.put(event)
 
-    def _announce(self, kind: str) -> None:
-        if kind in SETUP_MESSAGES:
-            self.handle.put(Status(SETUP_MESSAGES[kind]))
+
+def _announce(handle: Handle, kind: str) -> None:
+    """Not a method, or a task and its tally would hold each other, and its chunks, until a full collection."""
+    if kind in SETUP_MESSAGES:
+        handle.put(Status(SETUP_MESSAGES[kind]))
 
 
 class StreamTask(Task):
@@ -189,7 +192,9 @@ class StreamTask(Task):
         return Run(self.tally, request=self.job.request, options=self.job.options, clock=self.clock, queue_ms=queue_ms)
 
     def _open(self) -> None:
-        self.tally = Tally(on_setup=self._announce, used=self.tally.used)  # nothing of a failed start is counted
+        self.tally = Tally(
+            on_setup=partial(_announce, self.handle), used=self.tally.used
+        )  # nothing of a failed start is counted
         run = self._new_run()
         self.runner.open(run)
         self.run, self._repeatable = run, run.engine.repeatable

@@ -83,12 +83,9 @@ def run(api: Api, listener: socket.socket) -> None:
     """Serve the routes alone, until SIGTERM or Ctrl-C."""
     log_requests()
     api.state = STARTING
-    # A full collection would stop every stream for longer than a first chunk plays. Models go to the GPU after this,
-    # so they can still be collected.
-    gc.freeze()
-    gc.set_threshold(20_000)
     with suppress(KeyboardInterrupt), serving(api, listener), on_sigterm(api.drain):
         api.warm()
+        gc.freeze()  # or a full collection would stop every stream for longer than a first chunk plays
         announce(*listener.getsockname()[:2])
         threading.Event().wait()
     api.service.close()
