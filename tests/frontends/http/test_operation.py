@@ -12,6 +12,7 @@ import pytest
 
 from tests.frontends.http.running import BEARER, ENDLESS, HELLO, KEY, eventually, running
 from zerostream.core.errors import RequestError, RunError
+from zerostream.frontends.cli import main
 from zerostream.frontends.http import Settings
 from zerostream.frontends.http.api import STARTING
 
@@ -181,6 +182,22 @@ def test_a_drain_has_a_deadline(workloads):
 )
 def test_the_key_is_taken_from_each_of_its_headers(server, headers, status):
     assert httpx.get(f"{server.url}/v1/models", headers=headers, trust_env=False).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--replicas", "0"], "at least one replica"),
+        (["--no-page", "--seed", "1"], "there is no page"),
+        (["--no-page", "--port", "99999"], "Cannot listen"),
+        (["--voices", "missing"], "no saved voices"),
+        (["--drain-seconds", "-1"], "0 or more"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_any_model_loads(flags, words, capsys):
+    assert main(["serve", "--models", "text=seeded-tiny", *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
 
 
 def test_an_empty_key_is_refused_and_a_real_one_is_never_shown(monkeypatch):

@@ -58,6 +58,7 @@ def _serve_flags(parser: ArgumentParser) -> None:
 
 def serve(args: Namespace) -> None:
     from zerostream.frontends import http, ray_serve
+    from zerostream.frontends.http.voices import saved_voices
 
     chosen = {name: getattr(args, name) for name in ("api_key", "voices", "use", "path", "drain_seconds")}
     settings = http.Settings(**{name: value for name, value in chosen.items() if value is not None})
@@ -65,6 +66,8 @@ def serve(args: Namespace) -> None:
         raise RequestError("--ray-address needs --replicas.")
     if (args.no_page or args.replicas) and (args.seed, args.temperature) != (None, None):
         raise RequestError("--seed and --temperature set the page's first values, and there is no page.")
+    if not args.ray_address:
+        saved_voices(settings.voices)  # a mistake here should not wait for the models
     models = _models(args)
     if args.replicas is not None:
         make = partial(_service, models, args.dtype, args.packages, args.slots, args.queue)

@@ -53,7 +53,7 @@ def listen(host: str | None, port: int | None) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
-        raise RequestError(f"Cannot listen on port {port} of {host}: {error}.") from error
+        raise RequestError(f"Cannot listen on port {port} of {host}: {str(error).rstrip('.')}.") from error
     # Connections inherit it. Without it the first chunk can wait 40 ms behind the headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
