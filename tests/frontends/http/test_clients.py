@@ -34,7 +34,7 @@ def calls(client, server):
 
 def again(receipt):
     """A client's defaults have no seed, so the Python API is given the one that was drawn."""
-    return {"seed": receipt.seed, "path": receipt.details.get("path", "auto")}
+    return {"seed": receipt.seed, "path": receipt.details.get("kernel_path", "auto")}
 
 
 @pytest.mark.slow

@@ -139,8 +139,10 @@ def test_health_waits_for_the_models(workloads):
         before = httpx.get(f"{server.url}/health", trust_env=False)
         server.api.warm()
         after = httpx.get(f"{server.url}/health", trust_env=False)
+        server.speak(), server.sdk.chat.completions.create(**CHAT, max_tokens=2)
+        setups = [receipt.setup for receipt in server.receipts[-2:]]
     assert [(r.status_code, r.json()["status"]) for r in (before, after)] == [(503, "starting"), (200, "ready")]
-    assert [receipt.workload for receipt in server.receipts] == ["speech", "text"]
+    assert setups == [{}, {}]
 
 
 def test_a_drain_waits_for_a_stream_but_not_for_an_idle_socket_and_takes_no_more(workloads):
