@@ -254,7 +254,7 @@ def main(arguments: list[str] | None = None) -> None:
         for clients in args.clients:
             add("speech", clients=clients, ramp=0.5 + clients / 150)
         if args.clients and not args.no_overload:
-            sustained = max(row["throughput"] for row in rows) / (args.frames * 0.08)
+            sustained = max(row["throughput"] for row in rows if row["workload"] == "speech") / (args.frames * 0.08)
             add("speech", rate=round(2 * sustained), ramp=1.25 * args.seconds)
     result = {"date": date.today().isoformat(), "seconds": args.seconds, "served": served, "rows": rows}
     args.out.write_text(json.dumps(result, indent=1) + "\n")

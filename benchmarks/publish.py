@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.load import describe
+from benchmarks.load_chart import PUBLISHED, chart
 from benchmarks.race import UNITS
 from zerostream.compare import Ablation, charts, tables
 from zerostream.compare.recorded import FOLDER, recorded
@@ -134,11 +136,45 @@ def profile() -> str:
     return "\n\n".join([f"{result['device']}.", *parts])
 
 
+def under_load() -> str:
+    found = _result("load")
+    rows = [
+        [
+            describe(row),
+            f"{row['throughput']:,.0f} {'s of audio' if row['workload'] == 'speech' else 'tokens'}",
+            " / ".join(f"{ms:,.0f}" for ms in row["first_ms"] or ()) or tables.ABSENT,
+            *(row["requests"], row["underruns"], row["errors"]),
+            f"{row['refused']:,}, in {row['refusal_ms'][1]:.0f} ms at p95" if row["refused"] else 0,
+            f"{row['gpu_gb']} GB",
+        ]
+        for row in found["rows"]
+    ]
+    header = ["Load", "A second", "First chunk p50 / p95 / p99, ms", "Requests", "Ran dry", "Errors", "Refused", "GPU"]
+    return f"{found['served']['speech']['device']}, {found['date']}.\n\n{_table(header, rows)}"
+
+
+def published() -> str:
+    rows = [[name, clients, rate, f"{ms:,}"] for name, points in PUBLISHED.items() for clients, rate, ms in points]
+    return _table(["Published, not reproduced", "Clients", "Seconds of audio a second", "First audio p50, ms"], rows)
+
+
+def profile_load() -> str:
+    found = _result("profile_load")
+    return f"{found['device']}. A step took {found['step_ms']} ms.\n\n" + _table(
+        ["Kernel", "ms a step"], found["kernels"]
+    )
+
+
+def transcription() -> str:
+    found = _result("transcription")
+    rows = [[row["engine"], f"{row['ms']:.1f}", f"{found['rows'][0]['ms'] / row['ms']:.2f}×"] for row in found["rows"]]
+    return f"{found['device']}, {found['date']}.\n\n" + _table(["", "ms a window", "Speed"], rows)
+
+
 def pages() -> dict[Path, str]:
     """What each generated or partly generated file should hold."""
-    sections = {
-        make.__name__: make for make in (headline, race, ablations, comparisons, video, voices, cold_start, profile)
-    }
+    one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile, transcription)
+    sections = {make.__name__: make for make in (*one_stream, under_load, published, profile_load)}
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {
         path: marked.sub(
@@ -148,7 +184,8 @@ def pages() -> dict[Path, str]:
     }
     speech = recorded()["speech"]
     assert isinstance(speech, Ablation)
-    return {**wanted, ROOT / "docs" / "images" / "ablation.svg": charts.effects(speech) + "\n"}
+    drawn = {"ablation.svg": charts.effects(speech), "load.svg": chart(_result("load")["rows"])}
+    return wanted | {ROOT / "docs" / "images" / name: svg + "\n" for name, svg in drawn.items()}
 
 
 if __name__ == "__main__":
