@@ -41,14 +41,16 @@ LONG_TASKS = """() => {
 }"""
 WATCH = """
 window.scheduled = [];
-window.stalls = 0;
+window.stalls = [];
 const start = AudioBufferSourceNode.prototype.start;
 AudioBufferSourceNode.prototype.start = function (when) {
   const { currentTime: now, state } = this.context;
   window.scheduled.push({ when, now, state, seconds: this.buffer.duration });
   return start.call(this, when);
 };
-document.addEventListener("waiting", ({ target }) => (window.stalls += target.currentTime > 0), true);"""
+const stalled = ({ target: { currentTime: at, buffered } }) =>
+  at && window.stalls.push({ at, buffered: buffered.end(buffered.length - 1) - at });
+document.addEventListener("waiting", stalled, true);"""
 
 
 def free_port() -> int:
@@ -61,7 +63,7 @@ def gaps(page: Page) -> int:
     """Sound that was scheduled late or apart from what came before it, and pictures that were waited for."""
     sounds = page.evaluate("window.scheduled")
     apart = sum(abs(b["when"] - a["when"] - a["seconds"]) > 1e-6 for a, b in pairwise(sounds))
-    return apart + sum(sound["when"] < sound["now"] for sound in sounds) + page.evaluate("window.stalls")
+    return apart + sum(sound["when"] < sound["now"] for sound in sounds) + page.evaluate("window.stalls.length")
 
 
 def visit(browser: Browser, url: str, name: str, size: int) -> Page:
@@ -140,6 +142,7 @@ def whole(browser: Browser, url: str, name: str, size: int) -> dict[str, Any]:
         "delivered_in_seconds": round(seconds, 1),
         "played_seconds": round(played, 1),
         "gaps": found,
+        "stalls": page.evaluate("window.stalls"),  # one with seconds buffered is the decoder's, short of CPU
         "work_ms": round(work),
         **meter.longest(),
     }

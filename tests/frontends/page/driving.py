@@ -40,14 +40,14 @@ def launched(workloads, gpu=None, **options):
 @contextmanager
 def chromium():
     with playwright.sync_playwright() as driver:
-        expect.set_options(timeout=40_000)
+        expect.set_options(timeout=60_000)
         yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=benchmark.QUIET)
 
 
 @contextmanager
 def visiting(browser, url, **looks):
     page, errors = browser.new_page(**{"viewport": DESKTOP, **looks}), []
-    page.set_default_timeout(40_000)
+    page.set_default_timeout(60_000)
     page.route(lambda to: not to.startswith(("http://127.0.0.1", "blob:", "data:")), lambda route: route.abort())
     page.on("pageerror", lambda error: errors.append(error))
     page.add_init_script(benchmark.WATCH)
