@@ -30,7 +30,7 @@ def build() -> None:
     first = next(iter(reports), None)
     with gr.Row(elem_classes="zs-choice"):
         info = "Measured earlier, on full-size random weights. Looking at them costs no GPU quota."
-        choice = gr.Radio(sorted(reports), value=first, label="Recorded results", info=info, scale=5)
+        choice = gr.Radio(sorted(reports), value=first, label="Recorded results", info=info, scale=5, min_width=300)
         upload = gr.UploadButton("Open a saved report", size="md", scale=1)
     alert = refusals.alert()
     shown = gr.HTML(show_recorded(first), apply_default_css=False, elem_id="results")
