@@ -42,6 +42,7 @@ def kernels_everywhere(monkeypatch):
     monkeypatch.setattr(kernels, "for_tensor", lambda x, family: gpu)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETED, reason="this is that process")
 def test_the_kernels_pass_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__]

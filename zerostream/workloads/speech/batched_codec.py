@@ -48,6 +48,7 @@ class BatchedCodec:
             if isinstance(part, Part):
                 self.offsets[part] = self.state_size
                 self.state_size += -(-part.carried[0] * part.carried[1] // 16) * 16
+        layer: Any
         for layer in self.net.upsample:
             layer.taps = layer.taps.T.contiguous()
 
