@@ -43,6 +43,7 @@ def service(workloads, device, monkeypatch):
     made = Service(workloads)
     yield made
     made.close()
+    eventually(lambda: not made.running)
 
 
 @pytest.fixture
@@ -199,6 +200,7 @@ def test_jobs_that_hold_a_tally_across_their_yields_keep_their_own_counts(worklo
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError(MIG_FULL)])
 def test_a_full_gpu_evicts_the_least_recently_used_and_the_stream_goes_on(service, job, error, monkeypatch):
     """It strikes in mid-stream. The stream is made again, and its reader sees each chunk once."""
+    eventually(lambda: not scheduler.shared().active)
     monkeypatch.setattr(scheduler.shared(), "residency", type(scheduler.shared().residency)())
     video = job("video", 1)
     video = replace(video, request=replace(video.request, steady=True))
