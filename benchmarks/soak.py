@@ -101,6 +101,7 @@ def memory_errors(chance: random.Random, every: int, counts: Counter[str]) -> It
 def soak(requests: int, model: str, sets: list[Options], paths: list[str], error_every: int) -> dict[str, Any]:
     service = Service({"speech": Speech(model), "text": Text(model), "video": Video("seeded-tiny")}, slots=8, queue=4)
     chance, counts, mix = random.Random(0), Counter[str](), cases(sets, paths)
+    faults: list[str] = []
     expected = [output(case.submit(service)) for case in mix]
 
     def settled_bytes() -> int:
@@ -110,15 +111,23 @@ def soak(requests: int, model: str, sets: list[Options], paths: list[str], error
                 output(handle)
         return held_bytes()
 
+    def fault(case: Case, what: object) -> None:
+        counts["wrong"] += 1
+        faults.append(f"{case.workload} {case.parameters} under {case.options}: {what}")
+
     def check(index: int, handle: Handle) -> None:
         try:
             found = output(handle)
         except RunError as error:
-            counts["refused for memory" if "too little free memory" in str(error) else "wrong"] += 1
-            return
+            counts["refused for memory"] += (full := "too little free memory" in str(error))
+            return None if full else fault(mix[index], error)
         cut = handle.receipt is not None and handle.receipt.stop_reason == "cancelled"
-        right = found == (expected[index][: len(found)] if cut else expected[index])
-        counts[("cancelled" if cut else "equal to solo") if right else "wrong"] += 1
+        wanted = expected[index][: len(found)] if cut else expected[index]
+        if found == wanted:
+            counts["cancelled" if cut else "equal to solo"] += 1
+        else:
+            same = [one == other for one, other in zip(found, wanted, strict=False)]
+            fault(mix[index], f"{len(found)} chunks of {len(wanted)}, equal: {same}; {handle.receipt}")
 
     levels, start = [settled_bytes()], time.perf_counter()
     for _ in range(2):
@@ -156,6 +165,7 @@ def soak(requests: int, model: str, sets: list[Options], paths: list[str], error
         "seconds": round(time.perf_counter() - start, 1),
         "outcomes": dict(sorted(counts.items())),
         "held_bytes": dict(zip(("start", "middle", "end"), levels, strict=True)),
+        "faults": faults,
         "left_running": service.running,
     }
 

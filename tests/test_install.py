@@ -9,6 +9,7 @@ import tomllib
 from urllib.request import urlopen
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.app import serving
 from tests.helpers import ROOT
@@ -57,6 +58,11 @@ def test_an_install_runs_text_and_serves(source, tmp_path):
 def test_the_spaces_requirements_are_the_packages_less_what_the_platform_adds():
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    assert sorted(listed) == sorted(line for line in wanted if not line.startswith(("gradio", "spaces", "pydantic")))
+    ranges, pinned = ({each.name: each.specifier for each in map(Requirement, lines)} for lines in (wanted, listed))
+    (torch,) = pinned.pop("torch")
+    assert torch.version in ranges.pop("torch")
+    assert pinned == {
+        name: versions for name, versions in ranges.items() if name not in ("gradio", "spaces", "pydantic")
+    }
     (gradio,) = (line for line in wanted if line.startswith("gradio"))
     assert f"\nsdk_version: {gradio.partition('==')[2]}\n" in (ROOT / "README.md").read_text()

@@ -68,7 +68,7 @@ def test_the_api_clones_saves_and_reads_files(site, tmp_path):
     recorded = {"reference": upload(AUSTEN), "reference_text": AUSTEN_WORDS}
     usual = {"seed": 1, "max_frames": 3, "use": "none", "api_name": "/speech"}
     saved = predict(**recorded, api_name="/speech_voice")
-    direct, _ = predict(LONG, **recorded, **usual)
+    direct, _ = predict(file=upload(tmp_path / "long.txt"), **recorded, **usual)
     again, receipt = predict(file=upload(tmp_path / "long.txt"), voice=upload(saved), **usual)
     assert (receipt["segments"], receipt["weights"]) == (2, "trained")
     with wave.open(direct) as one, wave.open(again) as other:

@@ -11,6 +11,8 @@ import pytest
 from tests.app import serving
 from tests.helpers import ROOT
 from zerostream.compare import report, tables
+from zerostream.core.errors import RequestError
+from zerostream.core.outputs import check_suffix
 
 HERE = Path(__file__).parent
 
@@ -54,3 +56,10 @@ def test_its_reports_open_whole(kind):
     opened = report.load(HERE / f"{kind}.json")
     assert holds(json.loads(opened.dumps()), json.loads((HERE / f"{kind}.json").read_text()))
     assert "seeded-tiny" in tables.markdown(opened)
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("report", ".json"), ("a.txt", ".json"), ("me.voice", ".safetensors")])
+def test_its_commands_may_still_name_a_report_or_a_voice_as_they_like(name, suffix):
+    check_suffix(Path(name), [suffix])
+    with pytest.raises(RequestError, match="must be"):
+        check_suffix(Path(f"{name}.wav"), [suffix])

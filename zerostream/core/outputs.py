@@ -13,6 +13,12 @@ from filelock import FileLock, Timeout
 
 from zerostream.core.errors import RequestError
 
+PROMISING = (
+    *(".aac", ".flac", ".m4a", ".m4b", ".mp3", ".ogg", ".opus", ".wav", ".avi", ".gif", ".mkv", ".mov"),
+    *(".mp4", ".webm", ".csv", ".html", ".json", ".md", ".pdf", ".srt", ".vtt", ".npy", ".npz", ".pt", ".safetensors"),
+)
+"""Suffixes that tell a reader what format to expect."""
+
 
 def is_device(path: Path) -> bool:
     """Such as /dev/null or a named pipe. It is written in place, and its name says nothing of the format."""
@@ -20,7 +26,9 @@ def is_device(path: Path) -> bool:
 
 
 def check_suffix(path: Path, suffixes: Collection[str]) -> None:
-    if path.suffix.lower() not in suffixes and not is_device(path):
+    """Where there is one format, any name will do that does not promise another."""
+    suffix = path.suffix.lower()
+    if suffix not in suffixes and (len(suffixes) > 1 or suffix in PROMISING) and not is_device(path):
         *others, last = suffixes
         choice = f"{', '.join(others)} or {last}" if others else last
         raise RequestError(f"Cannot write {path}: its suffix chooses the format, and must be {choice}.")

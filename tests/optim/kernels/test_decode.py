@@ -44,6 +44,7 @@ def on_cpu(value):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that process")
+@pytest.mark.slow
 def test_the_kernels_pass_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__]
     done = subprocess.run(
