@@ -86,8 +86,12 @@ class Parameters:
                 _check(each, value)
 
 
-@cache
 def describe(parameters: type[Parameters]) -> tuple[Parameter, ...]:
+    return _describe(parameters)  # type: ignore[arg-type]  # mypy does not see that a class is hashable
+
+
+@cache
+def _describe(parameters: type[Parameters]) -> tuple[Parameter, ...]:
     hints, found = get_type_hints(parameters), []
     for each in fields(parameters):
         hint = hints[each.name]

@@ -145,19 +145,19 @@ _hear = _stream(_Transcription, TranscriptChunk)
 
 
 class SpeechModel(Model):
-    stream = _speak
+    stream = _speak  # type: ignore[assignment]
 
 
 class TextModel(Model):
-    stream = _write
+    stream = _write  # type: ignore[assignment]
 
 
 class VideoModel(Model):
-    stream = _film
+    stream = _film  # type: ignore[assignment]
 
 
 class TranscriptionModel(Model):
-    stream = _hear
+    stream = _hear  # type: ignore[assignment]
 
 
 Name = str | os.PathLike[str] | None

@@ -63,11 +63,12 @@ def speak(args: Namespace) -> tuple[Router, Receipt] | None:
         args.out = PIPE
     check_files(args, [] if args.out == PIPE else None)
     router = Router(AUTO if args.model is None else args.model)
-    given = SpeechParameters(
-        **{**{each.name: getattr(args, each.name) for each in fields(SpeechParameters)}, "model": None}
-    )
+    flags: dict[str, Any] = {each.name: getattr(args, each.name) for each in fields(SpeechParameters)}
+    flags["model"] = None
+    given = SpeechParameters(**flags)
     if args.dry_run:
-        return _show(router.rehearse(given), args)
+        _show(router.rehearse(given), args)
+        return None
     streamed = args.out == PIPE or is_device(args.out)
     if args.out == PIPE and sys.stdout.isatty():
         raise RequestError("--out - writes audio to standard output: pipe it to a player, or redirect it.")

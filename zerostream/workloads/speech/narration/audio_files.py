@@ -97,7 +97,7 @@ def _time(sample: int) -> str:
 
 def _vorbis_chapters(chapters: Sequence[Span]) -> dict[str, str]:
     """FFmpeg would write these itself for Ogg, but half of them a second late."""
-    tags = {}
+    tags: dict[str, str] = {}
     for number, span in enumerate(chapters[:1000]):
         tags |= {f"CHAPTER{number:03}": _time(span.start), f"CHAPTER{number:03}NAME": span.text}
     return tags
