@@ -21,6 +21,11 @@ _FULL = ("out of memory", "NVML_SUCCESS", "_STATUS_ALLOC_FAILED")
 """How CUDA and Triton, a MIG slice, and cuBLAS and cuDNN say it, each in a plain RuntimeError."""
 
 
+def capturing() -> bool:
+    """Whether this thread is recording a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def out_of_memory(error: BaseException | None) -> bool:
     """Whether the GPU was full. That passes, so it must never be remembered as a reason for a switch to fail."""
     while error is not None:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optim import hardware
 from optim.aot.compiler import CompiledBlock
 from optim.aot.key import CONSTANTS, signature
 from optim.graphs.graphed import Graphed
-from optim.hardware import out_of_memory
 from optim.measure import tally
 
 NOT_YET = "these shapes have not come often enough yet"
@@ -70,12 +70,12 @@ class GraphedCalls:
         failures: list[str] = []
 
         def forward(call: _Call, *tensors: Tensor) -> Any:  # as a method, its cycle would keep dead graphs' memory
-            capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            capturing = hardware.capturing()
             try:
                 with _OnDevice() if capturing else nullcontext():
                     return _run(call, tensors)
             except RuntimeError as error:
-                if capturing and not out_of_memory(error):
+                if capturing and not hardware.out_of_memory(error):
                     failures.append(f"forward could not be captured ({tally.summary(error)})")
                 raise
 

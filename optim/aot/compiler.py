@@ -102,7 +102,10 @@ class CompiledBlock(nn.Module):
         key = (signature(leaves), nesting)
         runner = self._chosen.get(key)
         if runner is None or (isinstance(runner, _Skip) and runner.outdated()):
-            runner = self._chosen[key] = self._choose(leaves, nesting)
+            if hardware.capturing():  # nothing can be compiled, loaded or checked now
+                runner = runner or _Skip("the model gives its blocks other arguments while a graph is captured")
+            else:
+                runner = self._chosen[key] = self._choose(leaves, nesting)
         if isinstance(runner, _Skip):
             tally.skip("aoti", runner.reason)
             return self.block(*args, **kwargs)

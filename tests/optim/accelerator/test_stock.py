@@ -174,20 +174,35 @@ def test_hidden_states_are_recorded_under_aoti(tmp_path):
     assert "hidden states" in tally.skipped["aoti"]
 
 
+def test_no_package_is_sought_during_a_capture(monkeypatch, tmp_path):
+    """transformers drops a mask that has no padding, except during a capture, when it cannot read it."""
+    model, ids = bert(), torch.tensor([[3, 4, 5]])
+    fast, given = optim.accelerate(model, "aoti", store=Store(tmp_path, compile=False)), (ids, torch.ones_like(ids))
+    assert "no package is built" in tallied(fast, *given)[1].skipped["aoti"]
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_initialized", lambda: True)
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        found, tally = tallied(fast, *given)
+    torch.testing.assert_close(found[0], model(*given)[0])
+    assert "while a graph is captured" in tally.skipped["aoti"]
+    assert "no package is built" in tallied(fast, ids, torch.tensor([[1, 1, 0]]))[1].skipped["aoti"]
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("padding", [0, 2])
 @pytest.mark.parametrize("family", ["bert", "t5"])
-def test_every_switch_that_fits_engages_together_on_a_gpu(family, tmp_path):
+def test_every_switch_that_fits_engages_together_on_a_gpu(family, padding, tmp_path):
     model = (bert() if family == "bert" else generating("t5")).cuda()
     fast = optim.accelerate(model, "aoti,int8,steady_graph", store=Store(tmp_path))
     for _ in range(4):
         ids = torch.randint(2, 50, (2, 7), device="cuda")
-        given = {"input_ids": ids} if family == "bert" else {"input_ids": ids, "decoder_input_ids": ids[:, :1]}
+        given = {"input_ids": ids, "attention_mask": (torch.arange(7, device="cuda") < 7 - padding).repeat(2, 1)}
+        given |= {"decoder_input_ids": ids[:, :1]} if family == "t5" else {}
         found, tally = tallied(fast, **given)
         assert relative_error(found[0], model(**given)[0]) < 0.1
-    assert (tally.counts.keys() >= {"aoti", "int8", "steady_graph"}, tally.skipped.keys() & optim.CHOICES) == (
-        True,
-        set(),
-    )
+    skipped = set() if padding else {"aoti"}
+    assert tally.skipped.keys() & optim.CHOICES == skipped, tally.skipped
+    assert tally.counts.keys() >= {"aoti", "int8", "steady_graph"} - skipped
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
