@@ -11,6 +11,7 @@ import numpy as np
 from zerostream.workloads.video.config import FPS
 
 # `zerolatency` holds no frame back. The ceiling on the bit rate keeps noise, which does not compress, deliverable.
+# Where it binds, the bytes depend on the timing of x264's threads. One would repeat, but barely keeps up with the GPU.
 X264 = {"preset": "veryfast", "tune": "zerolatency", "crf": "20", "maxrate": "6M", "bufsize": "6M", "g": "48"}
 FRAGMENTED = {"movflags": "empty_moov+default_base_moof+frag_every_frame+skip_trailer", "flush_packets": "1"}
 SMPTE_170M = 6
