@@ -51,6 +51,7 @@ def test_trained_whisper_transcribes_the_clip():
     assert said["Same tokens as the original"] == "True"
 
 
+@pytest.mark.slow
 def test_a_diffusers_transformer_runs_its_repeated_blocks_compiled():
     pytest.importorskip("diffusers")
     _, said = run_example("diffusers_blocks.py")

@@ -71,6 +71,19 @@ def box(page, name):
     return shown(page.get_by_role("textbox", name=name, exact=True))
 
 
+def slide(page, name, value):
+    """Type a slider's number until the slider has it: one that has only just been drawn may miss it."""
+
+    def taken():
+        number = shown(page.get_by_label(f"number input for {name}"))
+        number.fill(str(value))
+        number.blur()
+        page.wait_for_timeout(200)
+        return float(shown(page.get_by_label(f"range slider for {name}")).input_value()) == value
+
+    eventually(taken)
+
+
 def part(page, name):
     return shown(page.locator(f".zs-{name}"))
 

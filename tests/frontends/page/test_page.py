@@ -21,6 +21,7 @@ from tests.frontends.page.driving import (
     part,
     run,
     shown,
+    slide,
     visiting,
 )
 from zerostream.frontends.page import runs
@@ -278,7 +279,7 @@ def test_a_new_prompt_goes_on_with_the_conversation_and_the_same_one_is_answered
 
     click(page, "Text", "tab")
     shown(page.get_by_role("button", name="Sampling and length")).click()
-    shown(page.get_by_label("number input for Token limit")).fill("8")
+    slide(page, "Token limit", 8)
     first, _ = ask(HOSTILE)
     ask("And then?")
     reply, seed = ask("And then?")

@@ -16,7 +16,7 @@ from tests.frontends.page.driving import (
     launched,
     part,
     run,
-    shown,
+    slide,
     ui,
 )
 from zerostream.workloads.video import Video, mp4
@@ -41,7 +41,7 @@ class TestInABrowser:
     @pytest.mark.slow
     def test_the_receipts_timeline_makes_the_steered_video_again(self, page, client):
         box(page, "Prompt").fill("a river")
-        shown(page.get_by_label("number input for Seconds")).fill("9")
+        slide(page, "Seconds", 9)
         page.get_by_label("Steer live").check()
         click(page, "Generate")
         click(page, "Steer")

@@ -16,6 +16,7 @@ from tests.frontends.page.driving import (
     part,
     run,
     shown,
+    slide,
     upload,
 )
 from zerostream.compare.recorded import recorded
@@ -72,8 +73,8 @@ def test_an_ablation_can_be_stopped_and_run_again_for_a_chart_verdicts_and_code(
     assert site.service.running == 0
     shown(page.get_by_label("int8")).check()
     expect(shown(page.get_by_label("fp8"))).not_to_be_checked()
-    shown(page.get_by_label("number input for Budget")).fill("5")
-    shown(page.get_by_label("number input for Streams")).fill("2")
+    slide(page, "Budget", 5)
+    slide(page, "Streams", 2)
     run(page, "Run ablation")
     result = part(page, "result")
     expect(result).to_contain_text("2 streams ran at once")

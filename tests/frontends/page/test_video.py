@@ -17,7 +17,7 @@ from tests.frontends.page.driving import (
     launched,
     part,
     run,
-    shown,
+    slide,
 )
 from zerostream.workloads.video import Video
 
@@ -45,7 +45,7 @@ def frames_of(content):
 
 def ask_for(page, seconds):
     box(page, "Prompt").fill("a river")
-    shown(page.get_by_label("number input for Seconds")).fill(str(seconds))
+    slide(page, "Seconds", seconds)
 
 
 class TestInABrowser:

@@ -19,6 +19,7 @@ def speech(device):
     return Speech("seeded" if device.type == "cuda" else "seeded-tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_each_engages_what_it_claims_and_stays_close_to_the_baseline(speech, device):
     runner, request = runner_for(speech, device), fixed(speech.request("Hello there.", seed=1), 4)
