@@ -51,7 +51,7 @@ def test_the_kernels_pass_in_the_interpreter():
         command, env={**os.environ, "TRITON_INTERPRET": "1"}, cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
-    assert " passed, 1 skipped" in done.stdout
+    assert (" passed" in done.stdout, "skipped" in done.stdout) == (True, False)
 
 
 @pytest.mark.parametrize("narrow", [None, FP8Linear, Int8Linear])
