@@ -200,9 +200,14 @@ def test_when_gradio_reloads_the_page_the_text_and_the_output_come_back_silently
         line.up = True
     expect(part(page, "status")).to_have_text("Done.")
     expect(box(page, "Text")).to_have_value(SHORT)
+    box(page, "Text").evaluate("box => { box.value = ''; }")  # as when Gradio draws it late
+    expect(box(page, "Text")).to_have_value(SHORT)
     assert (downloaded(page, "Download WAV"), page.evaluate("window.scheduled")) == (sound, [])
     run(page, "Speak")
     assert len(pace.ended) == 2
+    box(page, "Text").fill("")
+    page.wait_for_timeout(300)
+    assert box(page, "Text").input_value() == ""
 
 
 @pytest.mark.slow

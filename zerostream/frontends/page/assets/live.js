@@ -56,15 +56,26 @@ panel({
 const workspace = element.closest(".zs-workspace");
 const boxes = () => [...workspace.querySelectorAll(".zs-form textarea")].filter((box) => !box.closest(".zs-transient"));
 const labelOf = (box) => box.closest("label")?.querySelector("[data-testid=block-info]")?.textContent;
-const typed = remember("typed") ?? {};
-window.addEventListener("pagehide", () => {
-  remember("typed", Object.fromEntries(boxes().map((box) => [labelOf(box), box.value])));
-});
-for (const box of boxes()) {
-  if (box.value || !typed[labelOf(box)]) continue;
-  box.value = typed[labelOf(box)];
-  box.dispatchEvent(new Event("input", { bubbles: true }));
+// Gradio may draw a box after this panel, or reset it once drawn, so the text is put back until the visitor acts.
+let typed = remember("typed") ?? {};
+function putBack() {
+  for (const box of boxes()) {
+    if (box.value || !typed[labelOf(box)]) continue;
+    box.value = typed[labelOf(box)];
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
 }
+const restoring = Object.values(typed).some(Boolean) ? setInterval(putBack, 100) : undefined;
+function leaveAlone() {
+  clearInterval(restoring);
+  typed = {};
+}
+putBack();
+for (const type of ["pointerdown", "keydown", "beforeinput"]) workspace.addEventListener(type, leaveAlone, true);
+window.addEventListener("pagehide", () => {
+  const filled = boxes().filter((box) => box.value);
+  remember("typed", { ...typed, ...Object.fromEntries(filled.map((box) => [labelOf(box), box.value])) });
+});
 workspace.querySelector(".zs-form").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
