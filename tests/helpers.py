@@ -1,4 +1,5 @@
 import os
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def published(name):
     if not path.exists():
         pytest.skip(f"needs {name} in $ZEROSTREAM_TEST_LAYOUTS")
     return path
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
 
 
 def randomised(module):

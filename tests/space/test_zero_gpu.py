@@ -3,12 +3,12 @@ import os
 import re
 import shutil
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from tests.helpers import eventually
 from tests.space.platform import zero_gpu
 
 gradio_client = pytest.importorskip("gradio_client")
@@ -42,13 +42,6 @@ def speak(connect, scheduler):
         return Path(path).read_bytes(), receipt
 
     return speak
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_cold_worker_compiles_nothing_and_a_warm_one_sets_up_nothing(speak, scheduler):

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import time
 from contextlib import contextmanager
 
 import av
@@ -13,6 +12,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
+from tests.helpers import eventually
 from zerostream.frontends.http import Api, Settings
 from zerostream.frontends.http.server import listen, serving
 from zerostream.serving.service import Service
@@ -22,14 +22,6 @@ BEARER = {"authorization": f"Bearer {KEY}"}
 HELLO = "Hello there."
 ENDLESS = "and on " * 2000
 SHORT = {"seed": 1, "max_frames": 3}
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return found
 
 
 def decoded(content):

@@ -10,7 +10,8 @@ import httpx
 import openai
 import pytest
 
-from tests.frontends.http.running import BEARER, ENDLESS, HELLO, KEY, eventually, running
+from tests.frontends.http.running import BEARER, ENDLESS, HELLO, KEY, running
+from tests.helpers import eventually
 from zerostream.core.errors import RequestError, RunError
 from zerostream.frontends.cli import main
 from zerostream.frontends.http import Settings

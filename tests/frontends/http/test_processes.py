@@ -8,12 +8,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.frontends.http.running import HELLO, KEY, SHORT, Running, decoded, eventually, joined, samples_of
-from tests.helpers import ROOT
+from tests.frontends.http.running import HELLO, KEY, SHORT, Running, decoded, joined, samples_of
+from tests.helpers import ROOT, eventually
 from zerostream.frontends.http import listen
 
 pytestmark = pytest.mark.slow
@@ -77,6 +78,30 @@ def test_without_the_page_pcm_needs_neither_gradio_nor_pyav(tmp_path, solo):
     with serve(START, tmp_path, "--no-page", "--use", "fusion", python=("-c", BARE)) as (server, process):
         assert server.speak().content == solo(HELLO, use="fusion", **SHORT)
         assert_sigterm_lets_a_stream_finish(server, process)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the web server is a thread")
+@pytest.mark.parametrize("ending", ["the web server dies", "the engine dies", "Ctrl-C"])
+def test_neither_of_a_servers_two_processes_outlives_the_other(tmp_path, ending):
+    with serve(START, tmp_path, "--no-page") as (server, process), server.endless() as response:
+        (front,) = map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())
+        if ending == "Ctrl-C":
+            for pid in (front, process.pid):
+                os.kill(pid, signal.SIGINT)
+        else:
+            os.kill(front if "web" in ending else process.pid, signal.SIGKILL)
+        with pytest.raises(httpx.TransportError):
+            response.read()
+        assert (process.wait(60) == 0) == (ending == "Ctrl-C")
+        eventually(lambda: refused(server))
+    assert ("The web server has stopped." in (tmp_path / "log").read_text()) == ("web" in ending)
+
+
+def refused(server):
+    try:
+        server.http.get("/health")
+    except httpx.TransportError as error:
+        return isinstance(error, httpx.ConnectError)
 
 
 def test_two_replicas_match_solo_runs_and_outlive_the_death_of_one(tmp_path, solo):

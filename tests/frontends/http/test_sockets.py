@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.frontends.http.running import ENDLESS, HELLO, SHORT, decoded, eventually, joined, running
+from tests.frontends.http.running import ENDLESS, HELLO, SHORT, decoded, joined, running
+from tests.helpers import eventually
 
 REALTIME = "/v1/realtime?model=gpt-realtime"
 ELEVEN = "/v1/text-to-speech/ryan/multi-stream-input?model_id=eleven_flash_v2_5&output_format=pcm_24000"

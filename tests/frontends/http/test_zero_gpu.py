@@ -6,7 +6,8 @@ import json
 import openai
 import pytest
 
-from tests.frontends.http.running import HELLO, KEY, SHORT, Running, eventually, joined
+from tests.frontends.http.running import HELLO, KEY, SHORT, Running, joined
+from tests.helpers import eventually
 from tests.space.platform import zero_gpu
 
 pytestmark = pytest.mark.slow

@@ -3,13 +3,13 @@
 import shutil
 import socket
 import threading
-import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
+from tests.helpers import eventually
 from zerostream.serving.catalogue import Catalogue
 from zerostream.serving.service import Service
 
@@ -103,13 +103,6 @@ def upload(page, button, path):
     with page.expect_file_chooser() as choosing:
         click(page, button)
     choosing.value.set_files(path)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Line:

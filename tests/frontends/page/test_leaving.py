@@ -8,8 +8,8 @@ import uuid
 
 import pytest
 
-from tests.frontends.page.driving import eventually, launched
-from tests.helpers import ROOT
+from tests.frontends.page.driving import launched
+from tests.helpers import ROOT, eventually
 
 doubles = pytest.importorskip("benchmarks.doubles")
 httpx = pytest.importorskip("httpx")

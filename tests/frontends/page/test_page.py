@@ -15,7 +15,6 @@ from tests.frontends.page.driving import (
     box,
     click,
     downloaded,
-    eventually,
     expect,
     launched,
     part,
@@ -24,6 +23,7 @@ from tests.frontends.page.driving import (
     slide,
     visiting,
 )
+from tests.helpers import eventually
 from zerostream.frontends.page import runs
 from zerostream.workloads.text import Text, chat
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.helpers import eventually
 from zerostream.core.errors import RunError
 
 runs = pytest.importorskip("zerostream.frontends.page.runs")
@@ -64,7 +65,7 @@ def test_the_oldest_ended_runs_make_room_and_one_at_work_is_never_dropped(monkey
 def test_uploads_outputs_and_runs_leave_in_time_and_other_programs_files_stay(tmp_path, monkeypatch):
     from gradio_client import Client, handle_file
 
-    from tests.frontends.page.driving import eventually, launched
+    from tests.frontends.page.driving import launched
     from zerostream.workloads.speech import Speech
 
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))

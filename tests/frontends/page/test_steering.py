@@ -11,7 +11,6 @@ from tests.frontends.page.driving import (
     box,
     click,
     downloaded,
-    eventually,
     expect,
     launched,
     part,
@@ -19,6 +18,7 @@ from tests.frontends.page.driving import (
     slide,
     ui,
 )
+from tests.helpers import eventually
 from zerostream.workloads.video import Video, mp4
 
 pytest.importorskip("av")

@@ -6,15 +6,21 @@ import gc
 import logging
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import Pipe, get_context
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import uvicorn
 
-from zerostream.core.errors import RequestError
-from zerostream.frontends.http.api import STARTING, Api
+from zerostream.core.errors import RequestError, RunError
+from zerostream.frontends.http.api import DRAINING, READY, STARTING, Api
 from zerostream.frontends.http.errors import log
+from zerostream.serving.link import Host, LinkedService
+from zerostream.serving.service import Service
 
 HOST, PORT = "127.0.0.1", 7860
 
@@ -83,9 +89,57 @@ def run(api: Api, listener: socket.socket) -> None:
     """Serve the routes alone, until SIGTERM or Ctrl-C."""
     log_requests()
     api.state = STARTING
-    with suppress(KeyboardInterrupt), serving(api, listener), on_sigterm(api.drain):
-        api.warm()
-        gc.freeze()  # or a full collection would stop every stream for longer than a first chunk plays
-        announce(*listener.getsockname()[:2])
-        threading.Event().wait()
-    api.service.close()
+    with _front(api, listener) as (tell, wait), suppress(KeyboardInterrupt):
+
+        def drain() -> None:
+            tell(DRAINING)
+            wait()
+
+        with on_sigterm(drain):
+            api.warm()
+            gc.freeze()  # or a full collection would stop every stream for longer than a first chunk plays
+            tell(READY)
+            wait()
+            raise RunError("The web server has stopped.")
+
+
+@contextmanager
+def _front(api: Api, listener: socket.socket) -> Iterator[tuple[Callable[[str], None], Callable[[], None]]]:
+    """Starts the web server. Gives a function that tells it its next state, and one that waits for it to end.
+
+    On Linux it is a fork, which needs the models only to check requests. Elsewhere forking is unsafe.
+    """
+    (orders, told), service = Pipe(duplex=False), api.service
+    front: threading.Thread | BaseProcess
+    if sys.platform == "linux" and isinstance(service, Service):
+        ours, theirs = Pipe()
+
+        def forked() -> None:
+            for each in (signal.SIGINT, signal.SIGTERM):  # they may be sent to a whole group of processes
+                signal.signal(each, signal.SIG_IGN)
+            ours.close()
+            told.close()
+            api.service = LinkedService(service.workloads, theirs, service.slots, service.queue)
+            _follow(orders, api, listener)
+
+        (front := get_context("fork").Process(target=forked, name="zerostream-http")).start()
+        for held in (theirs, listener):
+            held.close()
+        Host(service, ours)
+    else:
+        (front := threading.Thread(target=_follow, args=(orders, api, listener), daemon=True)).start()
+    try:
+        yield told.send, front.join
+    finally:
+        told.close()
+        front.join()
+        service.close()
+
+
+def _follow(orders: Connection, api: Api, listener: socket.socket) -> None:
+    with suppress(EOFError), serving(api, listener):
+        while orders.recv() == READY:
+            api.state = READY
+            gc.freeze()
+            announce(*listener.getsockname()[:2])
+        api.drain()
