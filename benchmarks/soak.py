@@ -12,6 +12,7 @@ import argparse
 import gc
 import json
 import random
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -100,7 +101,7 @@ def memory_errors(chance: random.Random, every: int, counts: Counter[str]) -> It
 
 def soak(requests: int, model: str, sets: list[Options], paths: list[str], error_every: int) -> dict[str, Any]:
     service = Service({"speech": Speech(model), "text": Text(model), "video": Video("seeded-tiny")}, slots=8, queue=4)
-    chance, counts, mix = random.Random(0), Counter[str](), cases(sets, paths)
+    chance, counts, mix = random.Random(0), Counter(wrong=0), cases(sets, paths)
     faults: list[str] = []
     expected = [output(case.submit(service)) for case in mix]
 
@@ -114,6 +115,7 @@ def soak(requests: int, model: str, sets: list[Options], paths: list[str], error
     def fault(case: Case, what: object) -> None:
         counts["wrong"] += 1
         faults.append(f"{case.workload} {case.parameters} under {case.options}: {what}")
+        print(faults[-1], file=sys.stderr, flush=True)
 
     def check(index: int, handle: Handle) -> None:
         try:
@@ -141,11 +143,13 @@ def soak(requests: int, model: str, sets: list[Options], paths: list[str], error
                 try:
                     handle = case.submit(service, in_pieces=chance.random() < 0.5)
                 except (RequestError, Overloaded) as refusal:
-                    counts[
-                        "overloaded" if isinstance(refusal, Overloaded) else "bad input" if fate == "bad" else "wrong"
-                    ] += 1
+                    if isinstance(refusal, Overloaded) or fate == "bad":
+                        counts["overloaded" if isinstance(refusal, Overloaded) else "bad input"] += 1
+                    else:
+                        fault(case, refusal)
                     continue
-                counts["wrong"] += fate == "bad"
+                if fate == "bad":
+                    fault(case, "it was not refused")
                 if fate == "stall":
                     handle.read_ahead = 1
                 (stalled if fate == "stall" else reading).append((index, handle))

@@ -3,7 +3,6 @@
 import gc
 import pickle
 import threading
-import time
 import weakref
 from dataclasses import replace
 
@@ -14,16 +13,18 @@ import torch
 from optim import Options, Tally, Unavailable, Variants
 from optim.cache import Cache
 from optim.measure import tally
-from tests.helpers import NONE, Result, fixed, runner_for
+from tests.helpers import NONE, Result, eventually, fixed, runner_for
 from zerostream import Overloaded, RunError
 from zerostream.compare import Compare
 from zerostream.core import clock
 from zerostream.core.events import Chunk, Delivery, Ending, Step
 from zerostream.core.parameters import END, OPEN
 from zerostream.serving import scheduler
+from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Stream
 from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import Service
+from zerostream.serving.tasks import StreamTask
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech.vocoder import Vocoder
 from zerostream.workloads.text import Text
@@ -66,11 +67,32 @@ def started(handle):
     return handle
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [("text", "single"), ("text", "batched"), ("speech", "single"), ("speech", "batched"), ("video", None)],
+)
+def test_a_receipt_tells_what_was_delivered_wherever_a_cancellation_falls(workloads, name, path):
+    runner, given = runner_for(workloads[name]), {"path": path} if path else {}
+    job = Stream(name, fixed(workloads[name].request("Hello.", seed=1, **given), 2), NONE)
+    for turns in range(100):
+        task, other = (StreamTask(job, runner, Handle(), 2) for _ in range(2))
+        for _ in range(turns):
+            StreamTask.step([task])
+        if path == "batched" and not task.finished:  # a step without it can still bring it events
+            StreamTask.step([other])
+            StreamTask.step([other])
+        if not (whole := task.finished):
+            task.cancel()
+        for each in (task, other):
+            each.close()
+        task.handle.finish()
+        result = Result.of(task.handle)
+        assert (result.receipt.stop_reason == "cancelled") != whole
+        assert result.receipt.steps == sum(chunk.steps for chunk in result.chunks)
+        assert result.receipt.details.get("text", "") == "".join(getattr(chunk, "text", "") for chunk in result.chunks)
+        if whole:
+            break
+    assert result.receipt.steps == 2
 
 
 class Scripted:

@@ -26,8 +26,11 @@ class Trace:
     """What to compare: for token models, logits [steps, ..., vocabulary]."""
 
 
-Steps = Generator[Step | Status | Chunk | None, None, Ending]
-"""A request's work, which can be put down at each `yield`. None is such a place with nothing to report."""
+Steps = Generator[Step | Status | Chunk | list[Event] | None, None, Ending]
+"""A request's work, which can be put down at each `yield`. None is such a place with nothing to report.
+
+Events that a cancellation must not come between are yielded as a list.
+"""
 
 
 class Session:
@@ -66,7 +69,7 @@ class Session:
             return [stop.value]
         except Exception as error:
             return [error]
-        return [] if event is None else [event]
+        return event if isinstance(event, list) else [] if event is None else [event]
 
 
 class Engine(ABC):

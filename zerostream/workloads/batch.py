@@ -39,7 +39,6 @@ MEMORY_SHARE = 0.8
 STEP_FUNCTIONS = ("feed", "draw", "predict")
 """The graphs of a step, whose launches a comparison counts."""
 STEP = Step()
-NOT_FINITE = "The model's logits are not finite: the checkpoint is damaged, or its values overflowed."
 
 
 class BatchedSession(Session):
@@ -280,7 +279,7 @@ class BatchingEngine(Engine):
         if options.aoti:
             tally.skip("aoti", "the batched path has no package, as it would need one for every number of rows")
         model = self._models[Options(fp8=options.fp8, int8=options.int8)]
-        options = replace(options, aoti=False)
+        options = replace(options, aoti=False, fp8_attention=False)
         return self._batches.get(options, lambda: self.new_batch(model, options))
 
     def open(self, request: Any, options: Options) -> Session:

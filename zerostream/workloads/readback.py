@@ -10,6 +10,8 @@ from torch import Tensor
 from optim.layers.sampling import INVALID
 from zerostream.core.errors import RunError
 
+NOT_FINITE = "The model's logits are not finite: the checkpoint is damaged, or its values overflowed."
+
 
 class Readback:
     """Starts a copy to the host. `wait` waits for that copy alone, not for work that was queued after it."""
@@ -26,7 +28,7 @@ class Readback:
     def tokens(self) -> list[int]:
         tokens: list[int] = self.wait().flatten().tolist()
         if INVALID in tokens:
-            raise RunError("The model's logits are not finite: the checkpoint is damaged, or its values overflowed.")
+            raise RunError(NOT_FINITE)
         return tokens
 
 

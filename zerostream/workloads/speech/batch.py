@@ -19,7 +19,6 @@ from zerostream.core.events import Ending
 from zerostream.workloads.batch import (
     BUCKETS,
     FIRST_ROOM,
-    NOT_FINITE,
     SLOTS,
     STEP,
     Batch,
@@ -27,7 +26,7 @@ from zerostream.workloads.batch import (
     places,
     upload,
 )
-from zerostream.workloads.readback import Readback
+from zerostream.workloads.readback import NOT_FINITE, Readback
 from zerostream.workloads.speech.batched_codec import BatchedCodec
 from zerostream.workloads.speech.batched_vocoder import MAX_FRAMES, BatchedVocoder, Track
 from zerostream.workloads.speech.codec import Codec

@@ -12,10 +12,10 @@ from optim import Options, kernels
 from optim.layers.sampling import INVALID
 from zerostream.core.errors import RunError
 from zerostream.core.events import Ending
-from zerostream.workloads.batch import FIRST_ROOM, NOT_FINITE, SLOTS, STEP, Batch, BatchedSession, places, upload
-from zerostream.workloads.readback import Readback
+from zerostream.workloads.batch import FIRST_ROOM, SLOTS, Batch, BatchedSession, places, upload
+from zerostream.workloads.readback import NOT_FINITE, Readback
 from zerostream.workloads.text.model import TextConfig, TextModel
-from zerostream.workloads.text.reply import Reply
+from zerostream.workloads.text.reply import Reply, TextChunk
 
 
 class BatchedReply(BatchedSession):
@@ -34,16 +34,17 @@ class BatchedReply(BatchedSession):
 
     def ending(self) -> Ending:
         self.account()
-        return self.reply.ending()
+        details, unsent = (
+            self.reply.ending().details,
+            [each.text for each in self.events if isinstance(each, TextChunk)],
+        )
+        return Ending("cancelled", {**details, "text": self.reply.text.removesuffix("".join(unsent))})
 
     def take(self, token: int) -> None:
         if token == INVALID:
             return self.end(RunError(NOT_FINITE))
-        if chunk := self.reply.add(token):
-            self.events += (STEP, chunk)
-        if self.reply.over:
-            self.events += self.reply.rest()
-            self.end(self.reply.ending())
+        self.events += self.reply.events(token)
+        self.ended = self.reply.over
 
 
 class TextBatch(Batch[BatchedReply]):

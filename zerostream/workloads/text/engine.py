@@ -11,7 +11,7 @@ from torch import Tensor
 from optim import Graphed, Options, Store, Variants
 from optim.layers.sampling import FORCING, draw_noise, forcing_noise
 from zerostream.core.engine import Session, Steps, Trace
-from zerostream.core.events import Ending, Step
+from zerostream.core.events import Ending
 from zerostream.workloads.batch import BatchingEngine
 from zerostream.workloads.prefill import Prefill
 from zerostream.workloads.readback import Readback, one_ahead
@@ -35,12 +35,7 @@ class TextSession(Session):
         with closing(engine.draws(self.request, self.options)) as draws:
             drawn = (Readback(token) for token, _ in draws)
             for readback in one_ahead(drawn) if self.options.steady_graph and engine.device.type == "cuda" else drawn:
-                if chunk := self.reply.add(*readback.tokens()):
-                    yield Step()
-                    yield chunk
-                if self.reply.over:
-                    break
-        yield from self.reply.rest()
+                yield self.reply.events(*readback.tokens())
         return self.reply.ending()
 
 

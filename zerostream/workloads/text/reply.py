@@ -6,9 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from optim import Sampling
-from zerostream.core.events import Chunk, Ending
+from zerostream.core.events import Chunk, Ending, Event, Step
 from zerostream.core.requests import Request
 from zerostream.workloads.text.chat import Chat
+
+STEP = Step()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class TextChunk(Chunk):
 
 
 class Reply:
-    """An engine calls `add` with each token until `over`, then sends `rest`, and ends with `ending`."""
+    """An engine calls `events` with each token until `over`."""
 
     def __init__(self, request: TextRequest, chat: Chat, end_tokens: Collection[int]) -> None:
         self.request, self.chat, self.end_tokens = request, chat, end_tokens
@@ -38,6 +40,11 @@ class Reply:
     @property
     def over(self) -> bool:
         return self.stop_reason is not None
+
+    def events(self, token: int) -> list[Event]:
+        """All that follows from a token, the ending included."""
+        events: list[Event] = [STEP, chunk] if (chunk := self.add(token)) else []
+        return [*events, *self.rest(), self.ending()] if self.over else events
 
     def add(self, token: int) -> TextChunk | None:
         """The token's chunk, unless it is an end token."""

@@ -48,9 +48,7 @@ class TranscriptionSession(Session):
             yield TranscriptChunk(0, HEADERS[request.format])
         with closing(engine.chunks(transcript, self.options)) as chunks:
             for chunk in chunks:
-                if chunk.steps:
-                    yield Step()
-                yield chunk
+                yield [Step(), chunk] if chunk.steps else chunk
         if not transcript.steps:  # a silent recording has been heard too
             yield TranscriptChunk(0)
         details = transcript.details()
