@@ -2,7 +2,7 @@
 
     python -m benchmarks.video [--model seeded]
 
-All off and all on, at two sizes, with the Wan VAE, and with the process capped at 16 GB.
+All off and all on, at two sizes, with fp8_attention, with the Wan VAE, and with the process capped at 16 GB.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import gc
 import json
 import statistics
 import time
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ def measure(worker: Worker, video: Video, options: Options, decoder: str, size: 
     if event.skipped:
         raise SystemExit(f"Not all switches engaged: {event.skipped}")
     return {
-        "engine": f"zerostream, all {'on' if options.names else 'off'}",
+        "engine": f"zerostream, all {'on' if options.names else 'off'}{', with fp8_attention' * options.fp8_attention}",
         "decoder": decoder,
         "size": size,
         "memory": event.details["memory"],
@@ -74,7 +75,9 @@ def main() -> None:
     worker, everything = Worker({"video": video}), applicable(ALL, video)
     # In order of the memory that they need, since the worker keeps what it has built.
     courses = [(Options(), "taehv", "832x480", 1), (everything, "taehv", "832x480", RUNS)]
-    courses += [(everything, "taehv", "640x368", RUNS), (everything, "wan", "832x480", 1)]
+    courses += [(everything, "taehv", "640x368", RUNS)]
+    courses += [(replace(everything, fp8_attention=True), "taehv", size, RUNS) for size in ("832x480", "640x368")]
+    courses += [(everything, "wan", "832x480", 1)]
     torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
     capped = measure(Worker({"video": video}), video, *courses[1])
     gc.collect()

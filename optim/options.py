@@ -1,4 +1,4 @@
-"""The five switches, and `int8`, which can take the place of `fp8`."""
+"""The five switches; `int8`, which can take the place of `fp8`; and video's opt-in `fp8_attention`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Options:
     steady_graph: bool = False
     predictor_graph: bool = False
     int8: bool = False
+    fp8_attention: bool = False
 
     def __post_init__(self) -> None:
         if self.fp8 and self.int8:
@@ -27,14 +28,16 @@ class Options:
         """Read `all`, `none`, `NAME,NAME`, or a list of names."""
         listed = names.split(",") if isinstance(names, str) else names
         chosen = {str(name).strip().lower() for name in listed} - {""}
-        if chosen == {"all"}:
-            chosen = set(SWITCHES)
+        if chosen - EXTRAS.keys() == {"all"}:
+            chosen = chosen - {"all"} | set(SWITCHES)
         if chosen == {"none"}:
             chosen = set()
-        if chosen == {"all", "int8"}:
+        if chosen >= {"all", "int8"}:
             raise ValueError(f"all includes fp8, so it cannot have int8 too: use {','.join(ALL_WITH_INT8)}.")
-        if unknown := sorted(chosen - set(CHOICES)):
-            raise ValueError(f"Unknown switch {unknown[0]!r}: use all, none, or any of {', '.join(CHOICES)}.")
+        if unknown := sorted(chosen - {*CHOICES, *EXTRAS}):
+            raise ValueError(
+                f"Unknown switch {unknown[0]!r}: use all, none, or any of {', '.join([*CHOICES, *EXTRAS])}."
+            )
         return cls(**dict.fromkeys(chosen, True))
 
     @classmethod
@@ -45,14 +48,16 @@ class Options:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in CHOICES if getattr(self, name)]
+        return [name for name in (*CHOICES, *EXTRAS) if getattr(self, name)]
 
     def __str__(self) -> str:
-        return "all" if tuple(self.names) == SWITCHES else ",".join(self.names) or "none"
+        return ",".join(self.names).replace(",".join(SWITCHES), "all") or "none"
 
 
 SWITCHES = ("aoti", "fp8", "fusion", "steady_graph", "predictor_graph")
 """What `all` means."""
 CHOICES = ("aoti", "fp8", "int8", "fusion", "steady_graph", "predictor_graph")
-"""Every name that `use` takes."""
+"""The names that `use` takes for any model."""
+EXTRAS = {"fp8_attention": "does not apply: only video has it"}
+"""Those that only some take, each with the reason that the rest give."""
 ALL_WITH_INT8 = tuple(name for name in CHOICES if name != "fp8")

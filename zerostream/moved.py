@@ -78,7 +78,7 @@ MODULES = {
     "video.config": "workloads.video.config",
     "video.decoders": "workloads.video.decoders",
     "video.engine": "workloads.video.engine",
-    "video.fused": "workloads.video.fused",
+    "video.fused": "workloads.video.fused workloads.video.attention",
     "video.fused_taehv": "workloads.video.fused_taehv",
     "video.kind": "workloads.video.spec",
     "video.loader": "workloads.video.loader",

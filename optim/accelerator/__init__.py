@@ -17,7 +17,7 @@ from optim.accelerator.stock import StockModel
 from optim.aot.store import Store
 from optim.clone import M, clone
 from optim.measure import tally
-from optim.options import Options
+from optim.options import EXTRAS, Options
 
 Use = Options | str | Iterable[str]
 
@@ -91,6 +91,8 @@ def _entry(method: Callable[..., Any], name: str) -> Callable[..., Any]:
             for switch in options.names:
                 tally.skip(switch, reason)
             return getattr(_plain(fast), name)(*args, **kwargs)
+        if options.fp8_attention:
+            tally.skip("fp8_attention", EXTRAS["fp8_attention"])
         if options.predictor_graph and tally.current():  # part of `all`, so not worth a warning
             tally.skip("predictor_graph", "only a speech model has a code predictor")
         with shared.lock, torch.no_grad():  # graphs and caches serve one call at a time

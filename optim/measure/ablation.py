@@ -46,7 +46,9 @@ def ablate(
     The forms are all off, each switch alone, each left out, and all on; or every subset if `exhaustive`.
     Each runs at least six times, and more while `budget` seconds last. Compiling is outside the budget.
     """
-    everything = replace(use if isinstance(use, Options) else Options.parse(use), predictor_graph=False)
+    everything = replace(
+        use if isinstance(use, Options) else Options.parse(use), predictor_graph=False, fp8_attention=False
+    )
     if not everything.names:
         raise ValueError("An ablation needs at least one of aoti, fp8, int8, fusion and steady_graph.")
     if not 0 < budget <= MAX_SECONDS:

@@ -34,3 +34,9 @@ def test_int8_takes_the_place_of_fp8_and_is_no_part_of_all():
     for both in ("fp8,int8", "all,int8"):
         with pytest.raises(ValueError, match=r"fp8.* int8"):
             Options.parse(both)
+
+
+def test_fp8_attention_is_no_part_of_all_and_can_be_added_to_it():
+    six = Options.parse("fp8_attention, all")
+    assert (six.names, str(six)) == ([*SWITCHES, "fp8_attention"], "all,fp8_attention")
+    assert not Options.parse("all").fp8_attention

@@ -98,7 +98,7 @@ class Ablate:
 
 def applicable(switches: Options, workload: Workload) -> Options:
     """Those of `switches` that an ablation of `workload` can try."""
-    left = replace(switches, **dict.fromkeys(workload.inapplicable, False))
+    left = replace(switches, **dict.fromkeys(workload.cannot_use, False))
     if not left.names:
         raise RequestError(f"An ablation needs at least one switch that applies to {workload.name}.")
     return left

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 
 from optim import Options, Store
+from optim.options import EXTRAS
 from zerostream.core.engine import Engine
 from zerostream.core.parameters import Parameters
 from zerostream.core.requests import Request
@@ -31,6 +32,8 @@ class Workload(ABC):
     """The most sessions that its engine can have open."""
     inapplicable: ClassVar[Mapping[str, str]] = {}
     """The switches that mean nothing here, each with the reason."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """Those of `optim.options.EXTRAS` that it takes."""
     off_by_default: ClassVar[Mapping[str, str]] = {}
     """The switches that work here but slow the others down, each with a sentence that says so."""
     fidelity_steps: ClassVar[int] = 128
@@ -41,11 +44,16 @@ class Workload(ABC):
     """If a comparison can also judge each arm's output, a line that says how."""
 
     model: str
-    weights: str
-    """`trained` or `seeded`. Known once `load` has run."""
+    weights: str = "unread"
+    """`trained` or `seeded`, once `load` has run. A request can be cancelled before that."""
 
     request: Callable[..., Request]
     """Checks a user's input. Its parameters are also the command's flags and the API's arguments."""
+
+    @property
+    def cannot_use(self) -> dict[str, str]:
+        """`inapplicable`, and the extras that it does not take."""
+        return {**{name: why for name, why in EXTRAS.items() if name not in self.extras}, **self.inapplicable}
 
     @abstractmethod
     def load(self) -> None:

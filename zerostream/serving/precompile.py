@@ -18,7 +18,7 @@ from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Runner
 
-TRANSFORMS = ("aoti", "fp8", "int8", "fusion")
+TRANSFORMS = ("aoti", "fp8", "int8", "fusion", "fp8_attention")
 
 
 @dataclass(frozen=True)

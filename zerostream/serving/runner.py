@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from optim import CHOICES, SWITCHES, Options, Store, Tally, hardware
+from optim import SWITCHES, Options, Store, Tally, hardware
 from optim.cache import Cache
 from optim.measure import tally
 from zerostream.core.clock import Clock
@@ -218,11 +218,11 @@ class Runner:
     def receipt(self, run: Run, ending: Ending) -> Receipt:
         workload, counted, request, options = self.workload, run.tally, run.request, run.options
         steps, run_ms = run.steps, max(run.elapsed_ms, 1e-6)
-        engaged, skipped = account(options, counted, workload.inapplicable)
+        engaged, skipped = account(options, counted, workload.cannot_use)
         notes = [
             "Random weights: the timing is real, the output is noise." if workload.weights == "seeded" else None,
             self.placement.note,
-            *(f"Ran without {name}: {why}." for name, why in counted.skipped.items() if name not in CHOICES),
+            *(f"Ran without {name}: {why}." for name, why in counted.skipped.items() if name not in vars(options)),
             ending.note,
         ]
         run.receipt = Receipt(

@@ -1,28 +1,19 @@
 """The add + RMSNorm kernel: against its reference on a GPU and in Triton's interpreter, and cross-compiled."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from optim.kernels.decode import add_norm_reference as reference
-from tests.helpers import ROOT, relative_error
+from tests.helpers import relative_error
 
 pytest.importorskip("triton")
 from optim.kernels.decode import add_norm as kernel
-from tests.optim.kernels.test_cross_compile import build
-from tests.optim.kernels.test_decode import INTERPRETED, PLACES, TOLERANCE
+from tests.optim.kernels.harness import INTERPRETED, PLACES, TOLERANCE, build, interpreted
 
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that process")
 def test_the_kernel_passes_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_add_norm"]
-    environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-    assert "16 passed" in done.stdout
+    assert "16 passed" in interpreted(f"{__file__}::test_add_norm")
 
 
 @pytest.mark.parametrize("place", PLACES, ids=str)

@@ -1,8 +1,5 @@
 """Each batched kernel against its torch reference: on a GPU, and on a CPU through Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from dataclasses import astuple
 
 import numpy as np
@@ -15,7 +12,8 @@ from optim.kernels.batched import DRAW, reference
 from optim.layers.batched import BatchedDecoder
 from optim.layers.sampling import INVALID
 from optim.quantisation.weight_only import FP8Linear, Int8Linear, fp8, int8
-from tests.helpers import ROOT, random_decoder, randomised, relative_error
+from tests.helpers import random_decoder, randomised, relative_error
+from tests.optim.kernels.harness import INTERPRETED, PLACES, interpreted
 from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
 from zerostream.workloads.speech.codec import Codec, CodecState
 from zerostream.workloads.speech.config import CodecConfig
@@ -23,11 +21,7 @@ from zerostream.workloads.speech.config import CodecConfig
 pytest.importorskip("triton")
 from optim.kernels.batched import gpu
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-# The interpreter rounds BF16 wrongly, so float16 stands in for it there.
-PLACES = [("cpu", torch.float16)]
-if not INTERPRETED:
-    PLACES = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
+PLACES = PLACES[1:] if INTERPRETED else PLACES
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
@@ -45,11 +39,7 @@ def kernels_everywhere(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(INTERPRETED, reason="this is that process")
 def test_the_kernels_pass_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", __file__]
-    done = subprocess.run(
-        command, env={**os.environ, "TRITON_INTERPRET": "1"}, cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-3000:]
+    assert " passed" in interpreted(__file__)
 
 
 @pytest.mark.parametrize("quantised", [None, FP8Linear, Int8Linear])

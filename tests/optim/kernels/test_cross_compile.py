@@ -7,26 +7,13 @@ from optim import DecoderConfig, Sampling, kernels
 from optim.fusion.decoder import FusedDecoder, FusedSampler
 from optim.quantisation.weight_only import fp8
 from tests.helpers import CPU, random_decoder
+from tests.optim.kernels.harness import build
 
-triton = pytest.importorskip("triton")
-from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
-
-from optim.kernels.codec import gpu as causal  # noqa: E402
-from optim.kernels.decode import attention, gpu, lookup, matvec, sampler  # noqa: E402
+pytest.importorskip("triton")
+from optim.kernels.codec import gpu as causal
+from optim.kernels.decode import attention, gpu, lookup, matvec, sampler
 
 MODULES = (attention, lookup, matvec, sampler)
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.float8_e4m3fn: "*fp8e4nv"}
-POINTERS |= {torch.int32: "*i32", torch.bool: "*u1", torch.int8: "*i8"}
-
-
-def build(kernel, tensors, constants, architecture):
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
-    types = ["i32" if isinstance(tensor, int) else POINTERS[tensor.dtype] for tensor in tensors]
-    signature = dict(zip(kernel.arg_names, types, strict=False))
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind != "i32"}
-    source = ASTSource(kernel, {**signature, **dict.fromkeys(constants, "constexpr")}, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
 @pytest.mark.parametrize("architecture", [90, 120])

@@ -19,10 +19,9 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from optim.kernels.batched import attention, codec, gpu, matmul, sampler  # noqa: E402
-from tests.optim.kernels.test_cross_compile import POINTERS  # noqa: E402
+from tests.optim.kernels.harness import type_of  # noqa: E402
 
 MODULES = (attention, codec, matmul, sampler)
-TYPES = POINTERS | {torch.float16: "*fp16", torch.int8: "*i8"}
 
 
 @pytest.mark.slow
@@ -35,7 +34,7 @@ def test_every_kernel_compiles_and_fits_in_the_shared_memory_of_every_card(archi
             key: constants.pop(key) for key in ("num_warps", "num_stages", "enable_fp_fusion") if key in constants
         }
         constants |= dict.fromkeys({"CHAINED", "PTX"} & set(kernel.arg_names), True)
-        types = ["i32" if isinstance(value, int) else TYPES[value.dtype] for value in arguments]
+        types = [type_of(value) for value in arguments]
         aligned = [
             index
             for index, (value, parameter) in enumerate(zip(arguments, kernel.params, strict=False))

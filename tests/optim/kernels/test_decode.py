@@ -1,11 +1,4 @@
-"""Each Triton kernel against its torch reference: on a GPU, and on a CPU through Triton's interpreter.
-
-The interpreter must be chosen before Triton is imported, so one test runs this file again in a process of its own.
-"""
-
-import os
-import subprocess
-import sys
+"""Each Triton kernel against its torch reference: on a GPU, and on a CPU through Triton's interpreter."""
 
 import pytest
 import torch
@@ -17,18 +10,12 @@ from optim.kernels.decode import reference
 from optim.layers import rope
 from optim.layers.sampling import FORCING, INVALID, draw_noise, forcing_noise
 from optim.quantisation.weight_only import FP8Linear, Int8Linear
-from tests.helpers import ROOT, relative_error
+from tests.helpers import relative_error
+from tests.optim.kernels.harness import INTERPRETED, PLACES, TOLERANCE, interpreted
 
 pytest.importorskip("triton")
 from optim.kernels.codec import gpu as causal
 from optim.kernels.decode import gpu
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-# The interpreter rounds BF16 wrongly, so float16 stands in for it there.
-PLACES = [("cpu", torch.float32), ("cpu", torch.float16)]
-if not INTERPRETED:
-    PLACES = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 @pytest.fixture(params=PLACES, ids=str)
@@ -46,12 +33,8 @@ def on_cpu(value):
 @pytest.mark.skipif(INTERPRETED, reason="this is that process")
 @pytest.mark.slow
 def test_the_kernels_pass_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", __file__]
-    done = subprocess.run(
-        command, env={**os.environ, "TRITON_INTERPRET": "1"}, cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout
-    assert (" passed" in done.stdout, "skipped" in done.stdout) == (True, False)
+    printed = interpreted(__file__)
+    assert (" passed" in printed, "skipped" in printed) == (True, False)
 
 
 @pytest.mark.parametrize("narrow", [None, FP8Linear, Int8Linear])

@@ -1,9 +1,5 @@
 """The block's Triton kernels against their references: on a GPU, in Triton's interpreter, and cross-compiled."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,18 +8,11 @@ from torch import nn
 from optim.kernels.dit import reference
 from optim.kernels.dit.reference import Product
 from optim.quantisation.w8a8 import W8A8Linear
-from tests.helpers import ROOT, randomised, relative_error
+from tests.helpers import randomised, relative_error
+from tests.optim.kernels.harness import INTERPRETED, PLACES, TOLERANCE, build, interpreted
 
-triton = pytest.importorskip("triton")
-from optim.kernels.dit import gpu as dit  # noqa: E402
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-# The interpreter rounds BF16 wrongly, so float16 stands in for it there.
-PLACES = [("cpu", torch.float32), ("cpu", torch.float16)]
-if not INTERPRETED:
-    PLACES = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float8_e4m3fn: "*fp8e4nv", torch.int64: "*i64"}
+pytest.importorskip("triton")
+from optim.kernels.dit import gpu as dit
 
 
 def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
@@ -83,29 +72,15 @@ def test_kernels_match_their_references(place, fp8):
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
 def test_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "match_their_references"]
-    run = subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "4 passed" in run.stdout, run.stdout + run.stderr
+    assert "4 passed" in interpreted(f"{__file__}::test_kernels_match_their_references")
 
 
 @pytest.mark.parametrize("architecture", [90, 120])
 def test_full_size_kernels_compile_and_touch_no_output_before_their_wait(architecture, monkeypatch):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
     built = {}
 
-    def launch(kernel, grid, *tensors, num_warps=4, num_stages=3, **constants):
-        constants["CHAINED"] = True
-        types = ["i32" if isinstance(tensor, int) else POINTERS[tensor.dtype] for tensor in tensors]
-        signature = dict(zip(kernel.arg_names, types, strict=False))
-        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind != "i32"}
-        source = ASTSource(kernel, {**signature, **dict.fromkeys(constants, "constexpr")}, constants, aligned)
-        compiled = triton.compile(
-            source,
-            target=GPUTarget("cuda", architecture, 32),
-            options={"num_warps": num_warps, "num_stages": num_stages},
-        )
+    def launch(kernel, grid, *tensors, **constants):
+        compiled = build(kernel, tensors, {**constants, "CHAINED": True}, architecture)
         assert compiled.metadata.shared <= 99 * 1024
         assert "st.global" not in compiled.asm["ptx"].split("griddepcontrol.wait")[0]
         built[kernel.fn.__name__] = compiled.asm["cubin"]

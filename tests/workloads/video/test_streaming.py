@@ -150,9 +150,10 @@ def check_switches(video, runner, options, limit):
     assert fidelity.latent_error < limit
     assert fidelity.psnr is None or fidelity.psnr > 30
     assert fidelity.latent_error > 1e-3 or not options.fp8
+    assert fidelity.latent_error > 1e-4 or not options.fp8_attention
 
 
-@pytest.mark.parametrize("switches", ["fp8", "fusion", "fp8,fusion", "aoti"])
+@pytest.mark.parametrize("switches", ["fp8", "fusion", "fp8,fusion", "aoti", "fp8_attention", "fusion,fp8_attention"])
 def test_each_switch_engages_and_stays_close_to_all_off(video, switches):
     check_switches(video, runner_for(video), Options.parse(switches), 0.05 if "fp8" in switches else 1e-5)
 
@@ -163,3 +164,5 @@ def test_at_full_size_all_16_combinations_engage_and_stay_close_to_all_off():
     runner = runner_for(video, torch.device("cuda", 0))
     for options in Options.combinations(set(ALL.names) - set(video.inapplicable)):
         check_switches(video, runner, options, 0.1 if options.fp8 else 0.03)
+    for switches in ("fp8_attention", "aoti,fp8,fusion,steady_graph,fp8_attention"):
+        check_switches(video, runner, Options.parse(switches), 0.1)

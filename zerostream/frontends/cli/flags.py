@@ -12,7 +12,7 @@ from zerostream.serving.runner import DTYPES
 from zerostream.weights.seeded import SEEDED_MODELS
 from zerostream.workloads.registry import WORKLOADS
 
-SET_HELP = f"all, none, or a comma-separated list of {', '.join(CHOICES)}"
+SET_HELP = f"all, none, or a comma-separated list of {', '.join(CHOICES)}; video also takes fp8_attention"
 
 
 def switches(value: str) -> Options:

@@ -32,7 +32,7 @@ from zerostream.serving.jobs import Stream
 from zerostream.serving.remote import as_service
 from zerostream.serving.runner import default_options
 
-_SET = f"all, none, or a comma-separated list of {', '.join(CHOICES)}"
+_SET = f"all, none, or a comma-separated list of {', '.join(CHOICES)}; video also takes fp8_attention"
 OWN_ARGUMENTS = {
     "use": f"The switches: {_SET}.",
     "a": f"The first set of switches: {_SET}.",

@@ -26,6 +26,7 @@ EXPLANATIONS = {
     "fusion": "Folds each residual add and norm into its neighbours' kernels.",
     "steady_graph": "Replays each fixed-shape step as one CUDA graph.",
     "predictor_graph": "Replays the 15-step codebook loop as one CUDA graph.",
+    "fp8_attention": "Runs self-attention in 8 bits too. Compare shows its error.",
 }
 
 
@@ -74,7 +75,7 @@ def _switches(tab: Tab) -> dict[str, gr.Checkbox]:
                 info=said.get(name, EXPLANATIONS[name]),
                 interactive=name not in inapplicable,
             )
-            for name in CHOICES
+            for name in (*CHOICES, *tab.workload.extras)
         }
     for one, other in permutations([boxes["fp8"], boxes["int8"]]):
         one.input(None, [one, other], other, js="(one, other) => other && !one", api_visibility="private")

@@ -107,7 +107,7 @@ def _wire(
 
 
 def _switches(tab: Tab, chosen: Sequence[str], **looks: Any) -> gr.CheckboxGroup:
-    names = [name for name in CHOICES if name not in tab.workload.inapplicable]
+    names = [name for name in (*CHOICES, *tab.workload.extras) if name not in tab.workload.inapplicable]
     group = gr.CheckboxGroup(names, value=[name for name in names if name in chosen], **looks)
     group.input(None, group, group, js=ONE_FORMAT, api_visibility="private")
     return group

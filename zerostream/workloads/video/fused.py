@@ -1,11 +1,10 @@
-"""The transformer under `fp8`, `fusion` and `aoti`."""
+"""The transformer under `fp8`, `fusion`, `aoti` and `fp8_attention`."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Store, Variants, aoti, hardware, int8
@@ -14,6 +13,7 @@ from optim.fusion.verify import verify
 from optim.kernels.dit.reference import Product, Rows
 from optim.measure import tally
 from optim.quantisation.w8a8 import W8A8Linear, row_kernels, w8a8
+from zerostream.workloads.video import attention
 from zerostream.workloads.video.config import EPS
 from zerostream.workloads.video.model import (
     GAIN,
@@ -30,7 +30,6 @@ from zerostream.workloads.video.window import Window
 
 TOLERANCE = 0.1
 """The relative error, in what a layer adds, at which its fused form is refused. FP8 rounding accounts for half."""
-KV_SPLITS = 2
 
 
 def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
@@ -41,6 +40,7 @@ def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
         int8=lambda plain: int8(plain, lambda name, _: ".layers." in name),
         fusion=fuse,
         aoti=lambda plain: aoti(aoti(plain, "before", store), "after", store),
+        fp8_attention=attend_in_fp8,
     )
 
 
@@ -54,6 +54,17 @@ def fuse(model: VideoModel) -> VideoModel:
         raise hardware.Unavailable(reason)
     _check_first_layer(model.denoiser)
     return clone(model, lambda _, part: FusedLayers(part.before, part.after) if type(part) is Layers else None)
+
+
+def attend_in_fp8(model: VideoModel) -> VideoModel:
+    """Self-attention lies between the compiled modules, so this can come last and needs no package."""
+    if reason := hardware.fp8_obstacle(hardware.device_of(model)):
+        raise hardware.Unavailable(reason)
+    twin = clone(model)
+    for part in twin.modules():
+        if isinstance(part, Layers | FusedLayers):
+            vars(part)["attend"] = attention.fp8 if isinstance(part, Layers) else attention.fp8_splits
+    return twin
 
 
 def _product(linear: nn.Module, rows: Rows) -> Product:
@@ -107,6 +118,8 @@ class FusedAfter(_Rewritten):
 
 
 class FusedLayers(nn.Module):
+    attend = staticmethod(attention.splits)
+
     def __init__(self, before: nn.ModuleList, after: nn.ModuleList) -> None:
         super().__init__()
         self.before, self.after = nn.ModuleList(map(FusedBefore, before)), nn.ModuleList(map(FusedAfter, after))
@@ -121,29 +134,11 @@ class FusedLayers(nn.Module):
             q = self.before[index](rotary, keys, values, *normed)
             if keys_only and index == last:
                 break
-            kv_splits = _split_kv_attention(q, keys[:, : window.visible], values[:, : window.visible])
+            kv_splits = self.attend(q, keys[:, : window.visible], values[:, : window.visible])
             x, *normed = self.after[index](
                 x, *kv_splits, own[index], own[min(index + 1, last)], text[index], window.prompt_rows
             )
         return x
-
-
-def _split_kv_attention(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Attention as `merge_heads` takes it.
-
-    On Hopper, a block's 444 tiles fill 132 multiprocessors 3.4 times over, so the last wave is mostly idle.
-    Splitting the keys doubles the tiles, and the kernel that follows joins the halves for nothing.
-    """
-    hopper = q.is_cuda and q.dtype == torch.bfloat16 and hardware.capability(q.device) == (9, 0)
-    if not hopper or keys.shape[1] % KV_SPLITS:
-        return F.scaled_dot_product_attention(q[:, None], keys[:, None], values[:, None]).contiguous(), None
-    split = (
-        q[:, None].expand(-1, KV_SPLITS, -1, -1),
-        keys.unflatten(1, (KV_SPLITS, -1)),
-        values.unflatten(1, (KV_SPLITS, -1)),
-    )
-    kv_splits, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*split, None, True)
-    return kv_splits.contiguous(), log_sums.reshape(kv_splits.shape[:3]).contiguous()
 
 
 @torch.no_grad()

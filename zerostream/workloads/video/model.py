@@ -79,6 +79,8 @@ class TextProjection(nn.Module):
 
 
 class Layers(nn.Module):
+    attend = staticmethod(attend)
+
     def __init__(self, config: VideoConfig) -> None:
         super().__init__()
         self.before = nn.ModuleList(BeforeAttention(config) for _ in range(config.layers))
@@ -92,7 +94,7 @@ class Layers(nn.Module):
             q = self.before[index](x, modulations[index], rotary, keys, values)
             if keys_only and index == len(self.before) - 1:
                 break
-            attended = attend(q, keys[:, : window.visible], values[:, : window.visible])
+            attended = self.attend(q, keys[:, : window.visible], values[:, : window.visible])
             x = self.after[index](x, attended, modulations[index], text[index])
         return x
 

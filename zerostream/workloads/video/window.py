@@ -46,7 +46,8 @@ class Window:
     def advance(self) -> None:
         """Keep the current block's K/V, in place of the oldest recent block's, and go on to the next."""
         slot = SINK + 1 + (self.block - 1) % (WINDOW_BLOCKS - 2) if self.block else SINK
-        self.slots[:, :, :, slot] = self.slots[:, :, :, CURRENT]
+        words = self.slots.view(torch.int64)  # a strided copy goes element by element
+        words[:, :, :, slot] = words[:, :, :, CURRENT]
         if slot == SINK:
             self._clean_sink.copy_(self._sink_in_time)
         self.move_to(self.block + 1)

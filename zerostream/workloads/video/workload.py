@@ -47,6 +47,7 @@ class Video(Workload):
     fidelity_steps = 1
     step_functions = (*["denoise"] * len(SIGMAS), "write")
     inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
+    extras = ("fp8_attention",)
     steady_note = (
         "Speed is the steady state's, decoding included: timed runs begin with the window full of noise, and leave "
         "out H.264 encoding, which overlaps generation. The first chunk is timed on a real stream."

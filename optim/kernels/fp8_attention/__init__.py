@@ -1,0 +1,1 @@
+"""Self-attention with both of its products in FP8."""
