@@ -3,7 +3,6 @@
 import socket
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
 import pytest
@@ -23,8 +22,8 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 1000, "seed": 1}
 def ends():
     one, other = socket.socketpair()
     here = Service(WORKLOADS)
-    host = Host(here, Connection(one.dup().detach()))
-    linked = LinkedService(WORKLOADS, Connection(other.dup().detach()), slots=2, queue=0)
+    host = Host(here, one)
+    linked = LinkedService(WORKLOADS, other, slots=2, queue=0)
     with one, other:
         yield SimpleNamespace(here=here, host=host, linked=linked, cut=lambda: one.shutdown(socket.SHUT_RDWR))
         one.shutdown(socket.SHUT_RDWR)

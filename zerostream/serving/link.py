@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from socket import MSG_WAITALL, socket
 from typing import Any
 
 from zerostream.core.errors import RunError, ZerostreamError
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class _End:
     """Sending never waits, and what gathers while the last write is under way goes in one."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: socket) -> None:
         self._pipe, self._outbox = pipe, SimpleQueue[tuple[Any, ...]]()
         self.send = self._outbox.put
 
@@ -40,24 +40,33 @@ class _End:
         with suppress(OSError):
             while True:
                 messages = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
-                self._pipe.send_bytes(pickle.dumps(messages, pickle.HIGHEST_PROTOCOL))
+                packed = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+                self._pipe.sendall(len(packed).to_bytes(8))
+                self._pipe.sendall(packed)
 
     def _read(self, take: Callable[..., None], closed: Callable[[], None]) -> None:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    for message in self._pipe.recv():
+                    for message in pickle.loads(self._exactly(int.from_bytes(self._exactly(8)))):
                         take(*message)
         finally:
             closed()
+
+    def _exactly(self, size: int) -> bytes:
+        """In one call where possible: after each, this thread waits its turn for a busy interpreter."""
+        content = b""
+        while len(content) < size:
+            if not (piece := self._pipe.recv(size - len(content), MSG_WAITALL)):
+                raise EOFError
+            content += piece
+        return content
 
 
 class LinkedService(BaseService):
     """The callers' end. Requests are checked here, and run by the `Host` at the other end of `pipe`."""
 
-    def __init__(
-        self, workloads: Mapping[str, Workload], pipe: Connection, slots: int | None, queue: int | None
-    ) -> None:
+    def __init__(self, workloads: Mapping[str, Workload], pipe: socket, slots: int | None, queue: int | None) -> None:
         super().__init__(workloads, slots, queue)
         self._open: dict[int, Handle] = {}
         self._numbers, self._posting, self._lost = count(), threading.Lock(), False
@@ -97,7 +106,7 @@ class LinkedService(BaseService):
 class Host:
     """The GPU's end: runs on `service` what comes down `pipe`, and cancels it all when that closes."""
 
-    def __init__(self, service: Service, pipe: Connection) -> None:
+    def __init__(self, service: Service, pipe: socket) -> None:
         self.service, self.relays, self.end = service, dict[int, _Relay](), _End(pipe)
         self.end.start(self._take, self._closed)
 

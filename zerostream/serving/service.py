@@ -72,10 +72,7 @@ class BaseService(ABC):
         workload, name = self.workloads[job.workload], None if self._background else job.workload
         handle = Handle(math.ceil(READ_AHEAD_SECONDS / (workload.step_seconds or READING_SECONDS)))
         with self._counting:
-            if name and self.queue is not None and self._taken[name] >= self._slots(workload) + self.queue:
-                raise Overloaded(
-                    f"The server is busy: {self._taken[name]} {name} requests are ahead. Try again shortly."
-                )
+            self.refuse_if_full(name)
             self._handles[handle] = name
             self._taken[name] += 1
         handle.on_finish, handle.check = self._forget, partial(workload.message, job.request)
@@ -85,6 +82,13 @@ class BaseService(ABC):
             self._forget(handle)
             raise
         return handle
+
+    def refuse_if_full(self, workload: str | None) -> None:
+        """`start` does this too. A busy front end calls it first, to save checking a request that has no place."""
+        if workload and workload in self.workloads and self.queue is not None:
+            ahead = self._taken[workload]
+            if ahead >= self._slots(self.workloads[workload]) + self.queue:
+                raise Overloaded(f"The server is busy: {ahead} {workload} requests are ahead. Try again shortly.")
 
     @property
     def running(self) -> int:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 LEFT = 499
 """In the log, as in nginx's, the status of a caller who left."""
 CROWD, GATHER_SECONDS = 8, 0.025
-"""Among more streams, tokens gather for this long: a write for each would take the interpreter from the scheduler."""
+"""Among more streams, tokens gather for this long: a write for each would keep the web server too busy."""
 KINDS = {str: str, bool: bool, int: float, float: float, dict: dict}
 RENAMED = {"text", "prompt", "speaker", "instruct", "model", "speed", "reference_text"}
 """The parameters that the protocols have their own way to give."""
@@ -157,6 +157,7 @@ class Call:
         use = given.pop("use", self.settings.use)
         if self.settings.path and workload in ("speech", "text"):
             given.setdefault("path", self.settings.path)
+        self.api.service.refuse_if_full(workload)
         # Checking may read a voice, or a whole model on its first request.
         job = await asyncio.to_thread(self.api.service.job, workload, given, use)
         if self.left:

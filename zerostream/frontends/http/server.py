@@ -112,7 +112,7 @@ def _front(api: Api, listener: socket.socket) -> Iterator[tuple[Callable[[str], 
     (orders, told), service = Pipe(duplex=False), api.service
     front: threading.Thread | BaseProcess
     if sys.platform == "linux" and isinstance(service, Service):
-        ours, theirs = Pipe()
+        ours, theirs = socket.socketpair()
 
         def forked() -> None:
             for each in (signal.SIGINT, signal.SIGTERM):  # they may be sent to a whole group of processes
