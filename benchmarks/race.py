@@ -3,7 +3,8 @@
     python -m benchmarks.race --speech FOLDER FOLDER --speech-peer ENV/bin/python --video-peer ENV/bin/python
 
 Each contender is a process of its own. All warm up together, and are then timed one at a time on a quiet GPU,
-so the card must hold them all: about 75 GB with video, and 40 GB without.
+so the card must hold them all: about 75 GB with video, and 40 GB without. Video runs only with its peer.
+A peer that is not run keeps its rows in the result, with their date.
 """
 
 from __future__ import annotations
@@ -101,7 +102,8 @@ def main() -> int:
         return 0
 
     courses = [("speech", model, args.speech_peer) for model in args.speech]
-    courses += [("text", "seeded-1.7b", sys.executable), ("video", "seeded", args.video_peer)]
+    courses += [("text", "seeded-1.7b", sys.executable)]
+    courses += [("video", "seeded", args.video_peer)] if args.video_peer else []
     entries = [
         Entry.start(python, module, workload, model)
         for workload, model, peer in courses
@@ -120,6 +122,16 @@ def main() -> int:
         print("{workload:7}{model:13}{engine:54}{rate:8.1f}".format(**row), f"{UNITS[row['workload']]:12}", end="")
         print(f"first {row['first_ms'] or '-':>6} ms {row['memory_gb']:6.2f} GB  {share}")
     about = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "date": date.today().isoformat()}
+    if args.out.exists():
+        before, raced = (
+            json.loads(args.out.read_text()),
+            {row["workload"] for row in rows if row["engine"] != "zerostream"},
+        )
+        rows += [
+            {"date": before["date"], **row}
+            for row in before["rows"]
+            if row["engine"] != "zerostream" and row["workload"] not in raced
+        ]
     args.out.write_text(json.dumps({**about, "ceilings": best, "rows": rows}, indent=1) + "\n")
     if failed := len(entries) - sum(map(bool, measured)):
         print(f"{failed} of the contenders failed: see their errors above.", file=sys.stderr)

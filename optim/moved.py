@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 # Each released module, and the modules that now hold its names.
 MODULES = {
@@ -52,6 +53,23 @@ NAMES = {
     "turn_head": "rotary_head",
     "turn_rows": "rotary_prefill",
 }
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def renamed(**released: str) -> Callable[[F], F]:
+    """Lets a function take each released keyword for the parameter that it is now."""
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **{released.get(name, name): value for name, value in kwargs.items()})
+
+        vars(call)["released"] = released
+        return cast(F, call)
+
+    return decorate
 
 
 class Moved:

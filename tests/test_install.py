@@ -16,13 +16,20 @@ from tests.helpers import ROOT
 
 pytest.importorskip("gradio")
 
+PROGRAM = """
+import json, zerostream
+stream = zerostream.load("text", "seeded-tiny").stream("Hi", use="fp8", max_tokens=3)
+list(stream)
+print(json.dumps([*zerostream.__path__, stream.receipt.engaged]))
+"""
+
 
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_text_and_serves(source, tmp_path):
+def test_an_install_runs_the_python_api_the_page_and_the_routes(source, tmp_path):
     if source == "wheel":
         pip("wheel", ROOT, "--wheel-dir", tmp_path)
         pip("install", *tmp_path.glob("*.whl"), "--target", tmp_path / "site")
@@ -32,25 +39,16 @@ def test_an_install_runs_text_and_serves(source, tmp_path):
         pytest.skip("needs a git checkout")
     script, site = tmp_path / "site" / "bin" / "zerostream", {"PYTHONPATH": str(tmp_path / "site")}
 
-    command = [
-        sys.executable,
-        script,
-        "text",
-        "Hi",
-        "--model",
-        "seeded-tiny",
-        "--use",
-        "fp8",
-        "--max-tokens",
-        "3",
-        "--json",
-    ]
+    command = [sys.executable, "-c", PROGRAM]
     printed = subprocess.run(
         command, cwd=tmp_path, env={**os.environ, **site}, stdout=subprocess.PIPE, check=True
     ).stdout
-    assert json.loads(printed)["engaged"] == ["fp8"]
+    assert json.loads(printed) == [str(tmp_path / "site" / "zerostream"), ["fp8"]]
     with serving([script, "serve", "--models", "text=seeded-tiny"], tmp_path, cwd=tmp_path, **site) as url:
         page = urlopen(f"{url}/config").read().decode()
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+        reply = json.load(urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()))
+    assert reply["usage"]["completion_tokens"] == 3
     assert "zs-live" in page
     assert "Recorded, not live" in page
 

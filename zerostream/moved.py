@@ -99,7 +99,6 @@ NAMES = {
     "Parts": "VideoWeights",
     "Passes": "Denoiser",
     "Picker": "Router",
-    "Progress": "Script",
     "SHARES": "KV_SPLITS",
     "SeededParts": "SeededWeights",
     "SpeechKind": "SpeechSpec",

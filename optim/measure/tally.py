@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from optim import hardware
+
 
 @dataclass(eq=False)
 class Cost:
@@ -88,9 +90,9 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line[:160]}"
 
 
-def use(*costs: Cost) -> None:
+def use(*costs: Cost, cost: Cost | None = None) -> None:
     if tally := current():
-        tally.used.update(costs)
+        tally.used.update(costs if cost is None else (*costs, cost))
 
 
 def repeat(recorded: Tally) -> None:
@@ -132,6 +134,6 @@ def setup(kind: str) -> Iterator[Cost]:
 def _settled_gpu_bytes() -> int:
     if not torch.cuda.is_initialized():
         return 0
-    if not torch.cuda.is_current_stream_capturing():
+    if not hardware.capturing():
         torch.cuda.synchronize()
     return torch.cuda.memory_allocated()

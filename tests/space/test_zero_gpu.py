@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import pytest
 
 from tests.helpers import eventually
 from tests.space.platform import zero_gpu
+from zerostream.workloads.video import mp4
 
 gradio_client = pytest.importorskip("gradio_client")
 AppError = gradio_client.exceptions.AppError
@@ -178,3 +180,31 @@ def test_on_a_gpu_the_forked_worker_captures_graphs_and_replays_them_on_its_next
     assert Path(first).read_bytes() == Path(second).read_bytes()
     assert ("capture" in cold["setup"], "compile" in cold["setup"], warm["setup"]) == (True, False, {})
     assert (len(warm["engaged"]), warm["counters"]["predictor_graph"]) == (5, 4)
+
+
+@pytest.mark.slow
+def test_a_steered_video_equals_its_timeline_and_a_viewer_who_leaves_frees_the_gpu(tmp_path):
+    settings = {"ZEROSTREAM_MODELS": "video=seeded-tiny", "ZEROSTREAM_COMPILE": "none"}
+    with zero_gpu(tmp_path, on_gpu=False, **settings) as (url, scheduler):
+        client = gradio_client.Client(url, verbose=False, download_files=tmp_path)
+
+        def playing(blocks):
+            job = client.submit("a river", blocks=blocks, live=True, use="none", api_name="/video_stream")
+            eventually(lambda: any(message["type"] == "chunk" for message in job.outputs()))
+            return job
+
+        job = playing(8)
+        client.predict(job.outputs()[0]["run"], "rain", api_name="/video_steer")
+        receipt = job.result()["receipt"]
+        assert receipt["timeline"].endswith(": rain")
+        steered = mp4.whole(
+            b"".join(base64.b64decode(each["mp4"]) for each in job.outputs() if each["type"] == "chunk")
+        )
+        given = {"blocks": 8, "seed": receipt["seed"], "use": "none", "api_name": "/video"}
+        again, plain = (client.predict("a river", timeline=each, **given)[0] for each in (receipt["timeline"], ""))
+        assert Path(plain).read_bytes() != steered == Path(again).read_bytes()
+
+        since = len(scheduler.calls)
+        playing(100).cancel()  # 75 s, if it ran on
+        (released,) = eventually(lambda: scheduler.received("/release", since), 30)
+        assert released.parameters["fail"].lower() == "false"

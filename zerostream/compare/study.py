@@ -27,7 +27,8 @@ from zerostream.core.fidelity import Fidelity
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Run, Runner
-from zerostream.workloads.batch import STEP_FUNCTIONS, has_paths
+from zerostream.workloads.batch import STEP_FUNCTIONS
+from zerostream.workloads.paths import has_paths
 
 T = TypeVar("T")
 Working = Generator[Any, None, T]

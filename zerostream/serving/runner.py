@@ -21,7 +21,7 @@ from zerostream.core.receipt import Receipt, account, by_kind
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving.pace import Pace
-from zerostream.workloads.batch import BatchingEngine
+from zerostream.workloads.paths import BatchingEngine
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 

@@ -10,7 +10,7 @@ from optim import Options
 from zerostream.core.events import Step
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Runner
-from zerostream.workloads.batch import BatchingEngine
+from zerostream.workloads.paths import BatchingEngine
 
 STEPS = 31
 """Enough for a chunk of every size."""

@@ -10,22 +10,19 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optim import Decoder, Graphed, Options, Sampling, Tally, Variants, hardware
-from optim.cache import Cache
+from optim import Decoder, Graphed, Options, Sampling, Tally
 from optim.kernels.batched import DRAW
 from optim.layers.batched import BatchedDecoder
 from optim.measure import tally
-from zerostream.core.engine import Engine, Session
-from zerostream.core.errors import Overloaded, RequestError
+from zerostream.core.engine import Session
+from zerostream.core.errors import Overloaded
 from zerostream.core.events import Ending, Event, Step
-from zerostream.core.parameters import Parameters
 
 SLOTS = 1024
 WIDTH = 256
@@ -239,11 +236,6 @@ class Batch(ABC, Generic[S]):
         self.rooms[session.slot] = len(cache) * self.decoder.page.positions
 
 
-def has_paths(parameters: type[Parameters] | None) -> bool:
-    """Whether the workload with these parameters has a batched path."""
-    return parameters is not None and "path" in parameters.__dataclass_fields__
-
-
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """Without waiting for the work that is queued there."""
     host = torch.from_numpy(values)
@@ -254,67 +246,3 @@ def places(draws: Tensor) -> tuple[Tensor, Tensor]:
     """The `row` and the `slot` of each stream."""
     halves = draws.view(torch.int32)[0]
     return halves[:, -2], halves[:, -1]
-
-
-class BatchingEngine(Engine):
-    """An engine with two paths. They round differently, so a session keeps to the one that it starts on."""
-
-    device: torch.device
-
-    def __init__(self, variants: Variants[Any]) -> None:
-        self._models, self._batches, self._sessions = variants, Cache[Options, Batch[Any]]("transform"), 0
-
-    @abstractmethod
-    def open_single(self, request: Any, options: Options) -> Session: ...
-
-    @abstractmethod
-    def open_batched(self, batch: Any, request: Any, options: Options) -> BatchedSession: ...
-
-    @abstractmethod
-    def new_batch(self, model: Any, options: Options) -> Batch[Any]: ...
-
-    def batch(self, options: Options) -> Batch[Any]:
-        if reason := self._obstacle():
-            raise RequestError(f"The batched path cannot run here: {reason}. Use the single path.")
-        if options.aoti:
-            tally.skip("aoti", "the batched path has no package, as it would need one for every number of rows")
-        model = self._models[Options(fp8=options.fp8, int8=options.int8)]
-        options = replace(options, aoti=False, fp8_attention=False)
-        return self._batches.get(options, lambda: self.new_batch(model, options))
-
-    def open(self, request: Any, options: Options) -> Session:
-        # A caller who gives a seed expects one result, so the load must not choose the path.
-        shares = request.path == "auto" and self._sessions and not request.seed_given and not self._obstacle()
-        if shares or request.path == "batched":
-            session: Session = self.open_batched(self.batch(options), request, options)
-        else:
-            session = self.open_single(request, options)
-        self._sessions += 1
-        session.request = replace(request, path="single" if session.batch is None else "batched")
-        return session
-
-    def step(self, sessions: Sequence[Any], options: Options) -> list[list[Event]]:
-        batch = sessions[0].batch
-        return super().step(sessions, options) if batch is None else batch.step(sessions)
-
-    def close(self, session: Session) -> None:
-        self._sessions -= 1
-        session.batch.leave(session) if isinstance(session, BatchedSession) else super().close(session)
-
-    def warm(self, options: Options) -> Iterator[object]:
-        return iter(()) if self._obstacle() else self.batch(options).warm()
-
-    def trace_batched(self, request: Any, options: Options, forced: Tensor | None) -> list[tuple[Tensor, ...]]:
-        session = self.open_batched(self.batch(options), request, options)
-        session.forced, session.traced = None if forced is None else forced.contiguous(), []
-        try:
-            while not session.ended:
-                for event in session.batch.step([session])[0]:
-                    if isinstance(event, Exception):
-                        raise event
-        finally:
-            session.batch.leave(session)
-        return session.traced
-
-    def _obstacle(self) -> str | None:
-        return hardware.kernel_obstacle(self.device) or hardware.tf32_obstacle(self.device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optim.kernels.dit.reference import Product, Rows
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
+from optim.moved import renamed
 
 
 @triton.jit
@@ -219,6 +220,7 @@ def rms_norm(product: Product, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
+@renamed(turns="rotary")
 def split_heads(
     qkv: Product, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optim.moved import renamed
+
 E4M3_MAX = 448.0
 
 Rows = tuple[Tensor, ...]
@@ -44,6 +46,7 @@ def rms_norm(product: Product, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(_finished(product), weight.shape, weight.float(), eps).to(product.raw.dtype)
 
 
+@renamed(turns="rotary")
 def split_heads(
     qkv: Product, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
@@ -74,6 +77,7 @@ def attend_prompt(q: Tensor, text: Tensor, rows: Tensor) -> Tensor:
     return (scores.softmax(-1) @ text[1].float()).transpose(0, 1).flatten(1).to(q.dtype)
 
 
+@renamed(turns="rotary")
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     """Rotate adjacent pairs of `x` [..., tokens, size] by `rotary` [tokens, size / 2, (cos, sin)], in float32."""
     pairs = x.float().unflatten(-1, (-1, 2))

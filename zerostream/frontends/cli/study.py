@@ -13,7 +13,7 @@ from zerostream.core.spec import WorkloadSpec
 from zerostream.frontends.cli.files import write
 from zerostream.frontends.cli.flags import SET_HELP, Add, switches, use_flag, workload_command
 from zerostream.frontends.cli.running import prepare, results
-from zerostream.workloads.batch import has_paths
+from zerostream.workloads.paths import has_paths
 from zerostream.workloads.registry import WORKLOADS
 
 EXHAUSTIVE_SECONDS = 180.0

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from gradio.utils import get_upload_folder
 
+from optim.moved import renamed
 from zerostream.core.errors import RequestError
+from zerostream.core.requests import Request
 from zerostream.frontends.page.files import served
 from zerostream.frontends.page.gpu_call import checking
 from zerostream.workloads.speech import transcription
@@ -39,8 +42,15 @@ def recording(file: Any) -> Path:
 
 
 class SpeechApi:
+    @renamed(picker="router")
     def __init__(self, router: Router) -> None:
-        self.router = router
+        self.router = self.picker = router
+
+    def request(self, *args: Any, **kwargs: Any) -> Request:
+        """The router's `request`, with uploads for its files."""
+        given = inspect.signature(self.router.request).bind(*args, **kwargs).arguments
+        given.update({name: uploaded(given.get(name)) for name in ("file", "reference", "voice")})
+        return self.router.request(**given)
 
     def voice(self, reference: gr.FileData, reference_text: str | None = None, model: str | None = None) -> gr.FileData:
         """Clone a voice, and return it as a file that speech takes as `voice`. It uses no GPU time.

@@ -8,6 +8,7 @@ from typing import Any
 
 import gradio as gr
 
+from optim.moved import renamed
 from zerostream.frontends.page import refusals
 from zerostream.frontends.page.files import served
 from zerostream.frontends.page.speech_api import VOICE_FILE, recording
@@ -52,6 +53,7 @@ DESIGNS = {
 }
 
 
+@renamed(picker="router")
 def build(router: Router) -> Fields:
     names = {router.label(name): name for name in router.names}
     models = {label: router.open(name) for label, name in names.items()}

@@ -36,7 +36,8 @@ class SpeechTab(Tab):
         router = Router.of(workload) if isinstance(workload, Speech) else workload
         assert isinstance(router, Router)
         super().__init__(router, presets, gpu)
-        self.router, self.api = router, SpeechApi(router)
+        self.router = self.picker = router
+        self.api = SpeechApi(router)
 
     def add_endpoints(self) -> None:
         gr.api(self.api.voice, api_name="speech_voice", concurrency_limit=2)

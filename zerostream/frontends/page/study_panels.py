@@ -20,7 +20,8 @@ from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.panel import Values
 from zerostream.frontends.page.tab import Fields, Tab, asset
 from zerostream.serving.remote import as_service
-from zerostream.workloads.batch import WIDTH, has_paths
+from zerostream.workloads.batch import WIDTH
+from zerostream.workloads.paths import has_paths
 
 MAX_BUDGET = 120
 ONE_FORMAT = """(names) => {

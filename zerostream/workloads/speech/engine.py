@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from zerostream.core.engine import Session, Trace
 from zerostream.core.errors import CheckpointError
 from zerostream.core.fidelity import Fidelity, Score, token_fidelity
 from zerostream.weights.checkpoints import placed
-from zerostream.workloads.batch import BatchingEngine
+from zerostream.workloads.paths import BatchingEngine
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.batch import BatchedSpeech, SpeechBatch, Tables
@@ -31,6 +31,14 @@ from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
 from zerostream.workloads.speech.script import Script
 from zerostream.workloads.speech.session import SpeechSession
 from zerostream.workloads.speech.vocoder import Vocoder
+
+
+@dataclass
+class Progress:
+    """For a caller of `frames` to watch: the segment being spoken, from 1, and those that reached their cap."""
+
+    segment: int = 1
+    capped: list[int] = field(default_factory=list)
 
 
 class SpeechEngine(BatchingEngine):
@@ -73,13 +81,17 @@ class SpeechEngine(BatchingEngine):
         return self._tables.get(None, lambda: Tables(self.model, self.vocoder.codec))
 
     def frames(
-        self, request: SpeechRequest, options: Options, forced: Tensor | None = None, progress: Script | None = None
+        self,
+        request: SpeechRequest,
+        options: Options,
+        forced: Tensor | None = None,
+        progress: Script | Progress | None = None,
     ) -> Generator[Any, None, None]:
         """Each segment's frames up to its end token or cap, and `max_steps` in all. `forced` [steps, 16] dictates them.
 
         While it waits for text, it yields None.
         """
-        voice, script = request.voice, progress or Script(request)
+        voice, script = request.voice, progress if isinstance(progress, Script) else Script(request)
         embedding = self.upload(voice.embedding) if voice else None
         reference = self.upload(voice.codes) if voice and voice.codes is not None else None
         while not script.over:
@@ -87,6 +99,8 @@ class SpeechEngine(BatchingEngine):
                 yield None
                 continue
             rows, anchor = self.rows(script.begin(), embedding, reference), []
+            if progress:
+                progress.segment, progress.capped = script.segment, script.capped
             generator = torch.Generator(self.device).manual_seed(script.seed)
             dictated = None if forced is None else forced[script.made :]
             with closing(

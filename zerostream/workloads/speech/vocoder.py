@@ -70,6 +70,9 @@ class Vocoder:
         graphs = self._stream is not None and options.steady_graph and options.predictor_graph
         return graphs and self._form(options) is not self._plain
 
+    def sound(self, frames: list[Tensor], size: int, options: Options) -> AudioChunk:
+        return self.begin(frames, size, options)()
+
     def begin(
         self, frames: list[Tensor], size: int, options: Options, owner: object = ..., **labels: Any
     ) -> Callable[[], AudioChunk]:

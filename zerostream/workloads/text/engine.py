@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from optim import Graphed, Options, Store, Variants
 from optim.layers.sampling import FORCING, draw_noise, forcing_noise
 from zerostream.core.engine import Session, Steps, Trace
 from zerostream.core.events import Ending
-from zerostream.workloads.batch import BatchingEngine
+from zerostream.workloads.paths import BatchingEngine
 from zerostream.workloads.prefill import Prefill
 from zerostream.workloads.readback import Readback, one_ahead
 from zerostream.workloads.text.batch import BatchedReply, TextBatch
@@ -61,6 +62,10 @@ class TextEngine(BatchingEngine):
 
     def new_batch(self, model: TextModel, options: Options) -> TextBatch:
         return TextBatch(self.config, model, options)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """`Engine.step`, or with four arguments `next_token`, which was released under this name."""
+        return (self.next_token if len(args) + len(kwargs) == 4 else super().step)(*args, **kwargs)
 
     def trace(self, request: TextRequest, options: Options, forced: Trace | None = None) -> Trace:
         draws = self.trace_batched if request.path == "batched" else self.draws

@@ -44,6 +44,8 @@ class Context:
         key = (self.variants[options], options.steady_graph)
         return self._denoisers.get(key, lambda: Denoiser(self, *key))
 
+    passes = denoiser  # its released name
+
     def new_scene(self, seed: int) -> None:
         self.window.move_to(0)
         self.generator.manual_seed(seed)

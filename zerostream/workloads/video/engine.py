@@ -65,6 +65,10 @@ class VideoEngine(Engine):
         with self._slot(None, Options()) as (context, _):
             return context
 
+    @property
+    def generator(self) -> torch.Generator:
+        return self.context.generator
+
     def open(self, request: VideoRequest, options: Options) -> Session:
         return VideoSession(self, request, options)
 

@@ -12,6 +12,7 @@ from optim.clone import clone
 from optim.fusion.verify import verify
 from optim.kernels.dit.reference import Product, Rows
 from optim.measure import tally
+from optim.moved import renamed
 from optim.quantisation.w8a8 import W8A8Linear, row_kernels, w8a8
 from zerostream.workloads.video import attention
 from zerostream.workloads.video.config import EPS
@@ -81,6 +82,7 @@ class _Rewritten(nn.Module):
 
 
 class FusedBefore(_Rewritten):
+    @renamed(turns="rotary")
     def forward(self, rotary: Tensor, keys: Tensor, values: Tensor, *normed: Tensor) -> Tensor:
         tally.count("fusion")
         parts = self.parts
@@ -91,6 +93,7 @@ class FusedBefore(_Rewritten):
 class FusedAfter(_Rewritten):
     """Ends with the next layer's first norm, so that the last residual add has a kernel to share."""
 
+    @renamed(shares="kv_splits")
     def forward(
         self,
         x: Tensor,
@@ -99,7 +102,7 @@ class FusedAfter(_Rewritten):
         modulation: Tensor,
         following: Tensor,
         text: Tensor,
-        prompt_rows: Tensor,
+        prompt_rows: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         tally.count("fusion")
         run, parts, quantise = row_kernels(x), self.parts, self.quantise
@@ -107,6 +110,8 @@ class FusedAfter(_Rewritten):
         norm = parts["cross_norm"]
         x, rows = run.add_norm(x, delta, modulation[GATE], norm.weight, norm.bias, EPS, quantise)
         q = run.rms_norm(_product(parts["cross_q"], rows), parts["cross_q_norm"].weight, EPS)
+        if prompt_rows is None:
+            prompt_rows = torch.full((1,), text.shape[2], device=x.device)
         attended = run.attend_prompt(q, text, prompt_rows)
         delta = _product(
             parts["cross_out"], run.activate(Product(attended), quantise=True) if quantise else (attended,)
@@ -125,6 +130,7 @@ class FusedLayers(nn.Module):
         self.before, self.after = nn.ModuleList(map(FusedBefore, before)), nn.ModuleList(map(FusedAfter, after))
         self.quantise = isinstance(before[0].qkv, W8A8Linear)
 
+    @renamed(turns="rotary")
     def forward(
         self, x: Tensor, modulations: Tensor, rotary: Tensor, text: Tensor, window: Window, keys_only: bool
     ) -> Tensor:

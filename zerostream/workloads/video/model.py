@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim.kernels.dit.reference import rotate
+from optim.moved import renamed
 from zerostream.workloads.video.config import CHANNELS, EPS, VideoConfig
 from zerostream.workloads.video.window import Window
 
@@ -39,6 +40,7 @@ class BeforeAttention(nn.Module):
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.q_norm, self.k_norm = nn.RMSNorm(config.width, EPS), nn.RMSNorm(config.width, EPS)
 
+    @renamed(turns="rotary")
     def forward(self, x: Tensor, modulation: Tensor, rotary: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         heads, tokens = len(keys), len(x)
         q, k, v = self.qkv(_norm(x, modulation[GAIN], modulation[SHIFT])).chunk(3, dim=-1)
@@ -86,6 +88,7 @@ class Layers(nn.Module):
         self.before = nn.ModuleList(BeforeAttention(config) for _ in range(config.layers))
         self.after = nn.ModuleList(AfterAttention(config) for _ in range(config.layers))
 
+    @renamed(turns="rotary")
     def forward(
         self, x: Tensor, modulations: Tensor, rotary: Tensor, text: Tensor, window: Window, keys_only: bool
     ) -> Tensor:
@@ -121,6 +124,7 @@ class Transformer(nn.Module):
         context = self.text_embedding(encoded.to(self.modulation.dtype))
         return torch.stack([projection(context) for projection in self.text_projections])
 
+    @renamed(turns="rotary")
     def denoise(self, latent: Tensor, time: Tensor, rotary: Tensor, text: Tensor, window: Window) -> Tensor:
         """The velocity: noise less the clean latent."""
         embedded, modulations = self._modulations(time)
@@ -129,6 +133,7 @@ class Transformer(nn.Module):
         patches = self.head(_norm(x, 1 + scale, shift)).view(*window.config.grid, 2, 2, CHANNELS)
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(latent.shape).float()
 
+    @renamed(turns="rotary")
     def write(self, latent: Tensor, rotary: Tensor, text: Tensor, window: Window) -> None:
         """The clean pass: leave a finished block's K/V in the window's current slot."""
         self.layers(self._patches(latent), self._modulations(latent.new_zeros(()))[1], rotary, text, window, True)

@@ -43,6 +43,8 @@ class Window:
     def full(self) -> bool:
         return self.block + 1 >= WINDOW_BLOCKS
 
+    turns = property(lambda self: self.rotary, doc="Its released name.")
+
     def advance(self) -> None:
         """Keep the current block's K/V, in place of the oldest recent block's, and go on to the next."""
         slot = SINK + 1 + (self.block - 1) % (WINDOW_BLOCKS - 2) if self.block else SINK
