@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers, and the processes that t
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts and interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Packages are keyed on the code, so keeping them between runs is safe, and saves minutes.
     os.environ.setdefault("ZEROSTREAM_PACKAGES", str(config.rootpath / ".pytest_cache" / "aoti"))
 
