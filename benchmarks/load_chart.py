@@ -20,7 +20,7 @@ def chart(rows: list[dict[str, Any]]) -> str:
     speech = (row for row in rows if row["workload"] == "speech" and row["clients"])
     ours = [(row["clients"], row["throughput"], row["first_ms"][0]) for row in speech]
     left, right, top, bottom = 56, WIDTH - 24, 56, 300
-    most = 200 * math.ceil(max(1000, *(rate for _, rate, _ in ours)) / 200)
+    most = 200 * math.ceil(1.1 * max(1000, *(rate for _, rate, _ in ours)) / 200)  # with room for the last label
     x, y = _scale(0, most, left, right), _scale(1, math.log10(5000), bottom, top)
     parts = [
         _text(left, 14, "Median first audio, ms. Points are marked with their number of clients."),

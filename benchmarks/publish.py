@@ -14,6 +14,7 @@ from benchmarks.race import UNITS
 from zerostream.compare import Ablation, charts, tables
 from zerostream.compare.recorded import FOLDER, recorded
 from zerostream.compare.report import load
+from zerostream.workloads.video.config import SIZES
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,8 +28,21 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _course(row: dict[str, Any]) -> str:
-    size = {"speech": row["model"], "text": "1.7B", "video": "1.3B"}[row["workload"]]
+    size = {"seeded": "0.6B", "seeded-1.7b": "1.7B"}.get(row["model"], row["model"])
     return f"{row['workload'].capitalize()} {size}"
+
+
+def _raced(video: bool) -> list[dict[str, Any]]:
+    """Video's rows go in its own table, so that its rate stands once."""
+    return sorted((row for row in _result("race")["rows"] if (row["workload"] == "video") == video), key=_course)
+
+
+def _engine(row: dict[str, Any]) -> str:
+    return f"{row['engine']}, on {row['date']}" if "date" in row else str(row["engine"])
+
+
+def _video_peers() -> list[dict[str, Any]]:
+    return [row for row in _raced(video=True) if row["engine"] != "zerostream"]
 
 
 def _rate(row: dict[str, Any], key: str = "rate") -> str:
@@ -40,25 +54,44 @@ def _first(row: dict[str, Any]) -> str:
     return tables.duration(row["first_ms"]) if row["first_ms"] else tables.ABSENT
 
 
+def _throughput(row: dict[str, Any]) -> str:
+    return f"{row['throughput']:,.0f} {'s of audio' if row['workload'] == 'speech' else 'tokens'}"
+
+
 def headline() -> str:
-    race, rows = _result("race"), []
-    for ours in (row for row in race["rows"] if row["engine"] == "zerostream"):
-        peers = [row for row in race["rows"] if _course(row) == _course(ours) and row is not ours]
-        best = max(peers, key=lambda row: row["rate"], default=None)
-        peer = f"{_rate(best)} ({best['engine']})" if best else "not measured"
-        rows.append([_course(ours), _rate(ours), _first(ours), peer])
-    table = _table(["", "zerostream", "First chunk", "Peer, in the same run"], rows)
-    return f"On an {race['device']}, warm, all on, decoding included, with full-size random weights:\n\n{table}"
+    def best(peers: list[dict[str, Any]]) -> str:
+        found = max(peers, key=lambda row: row["rate"], default=None)
+        return f"{_rate(found)} ({found['engine']})" if found else "not measured"
+
+    raced, rows = _raced(video=False), []
+    for ours in (row for row in raced if row["engine"] == "zerostream"):
+        peers = [row for row in raced if _course(row) == _course(ours) and row is not ours]
+        rows.append([_course(ours), _rate(ours), _first(ours), best(peers)])
+    video = next(row for row in _result("video")["rows"] if row["engine"] == "zerostream, all on")
+    rate, first = f"{video['frames_per_second']} {UNITS['video']}", tables.duration(video["first_frames_ms"])
+    rows.append(["Video 1.3B", rate, first, best(_video_peers())])
+    many = [
+        [describe(row), _throughput(row), tables.duration(row["first_ms"][1]), row["underruns"]]
+        for row in _result("load")["rows"]
+        if row["clients"] in (64, 512)
+    ]
+    return "\n\n".join(
+        [
+            f"On an {_result('race')['device']}, warm, all on, decoding included, with full-size random weights:",
+            _table(["One stream", "zerostream", "First chunk", "Peer"], rows),
+            _table(["Many: 1.7B over HTTP, without `aoti`", "A second", "First chunk p95", "Ran dry"], many),
+        ]
+    )
 
 
 def race() -> str:
     found = _result("race")
     rows = [
         [
-            *(_course(row), row["engine"], _rate(row), _first(row), f"{row['memory_gb']:.1f} GB"),
+            *(_course(row), _engine(row), _rate(row), _first(row), f"{row['memory_gb']:.1f} GB"),
             f"{row['rate'] / row['floor']:.0%} of {row['floor']:,.0f}" if "floor" in row else "",
         ]
-        for row in found["rows"]
+        for row in _raced(video=False)
     ]
     by_context = [
         f"{_course(row)} runs at {rates['200']:.1f}× with 200 cached positions, and {rates['2000']:.1f}× with 2,000."
@@ -94,11 +127,14 @@ def comparisons() -> str:
 
 def video() -> str:
     found = _result("video")
-    keys = ("engine", "decoder", "frames_per_second", "first_frames_ms", "gpu_memory_gb")
-    header = ["", "Decoder", "Frames a second", "First frames, ms", "Reserved, GB"]
-    return f"{found['device']}, {found['date']}.\n\n" + _table(
-        header, [[row[key] for key in keys] for row in found["rows"]]
-    )
+    keys = ("decoder", "frames_per_second", "first_frames_ms", "gpu_memory_gb")
+    rows = [[row["engine"], row.get("size", SIZES[0]), *(row[key] for key in keys)] for row in found["rows"]]
+    rows += [
+        [_engine(row), SIZES[0], tables.ABSENT, round(row["rate"], 1), tables.ABSENT, row["memory_gb"]]
+        for row in _video_peers()
+    ]
+    header = ["", "Size", "Decoder", "Frames a second", "First frames, ms", "Memory, GB"]
+    return f"{found['device']}, {found['date']}.\n\n{_table(header, rows)}"
 
 
 def voices() -> str:
@@ -141,7 +177,7 @@ def under_load() -> str:
     rows = [
         [
             describe(row),
-            f"{row['throughput']:,.0f} {'s of audio' if row['workload'] == 'speech' else 'tokens'}",
+            _throughput(row),
             " / ".join(f"{ms:,.0f}" for ms in row["first_ms"] or ()) or tables.ABSENT,
             *(row["requests"], row["underruns"], row["errors"]),
             f"{row['refused']:,}, in {row['refusal_ms'][1]:.0f} ms at p95" if row["refused"] else 0,
