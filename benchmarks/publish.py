@@ -79,7 +79,7 @@ def headline() -> str:
         [
             f"On an {_result('race')['device']}, warm, all on, decoding included, with full-size random weights:",
             _table(["One stream", "zerostream", "First chunk", "Peer"], rows),
-            _table(["Many: 1.7B over HTTP, without `aoti`", "A second", "First chunk p95", "Ran dry"], many),
+            _table(["Many: 1.7B over HTTP, without aoti", "A second", "First chunk p95", "Ran dry"], many),
         ]
     )
 
