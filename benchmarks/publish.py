@@ -32,17 +32,17 @@ def _course(row: dict[str, Any]) -> str:
     return f"{row['workload'].capitalize()} {size}"
 
 
-def _raced(video: bool) -> list[dict[str, Any]]:
-    """Video's rows go in its own table, so that its rate stands once."""
-    return sorted((row for row in _result("race")["rows"] if (row["workload"] == "video") == video), key=_course)
+def _speech_and_text(race: dict[str, Any]) -> list[dict[str, Any]]:
+    """Video has a table of its own, so that its rate stands once."""
+    return sorted((row for row in race["rows"] if row["workload"] != "video"), key=_course)
 
 
 def _engine(row: dict[str, Any]) -> str:
     return f"{row['engine']}, on {row['date']}" if "date" in row else str(row["engine"])
 
 
-def _video_peers() -> list[dict[str, Any]]:
-    return [row for row in _raced(video=True) if row["engine"] != "zerostream"]
+def _video_peers(race: dict[str, Any]) -> list[dict[str, Any]]:
+    return [row for row in race["rows"] if row["workload"] == "video" and row["engine"] != "zerostream"]
 
 
 def _rate(row: dict[str, Any], key: str = "rate") -> str:
@@ -63,13 +63,14 @@ def headline() -> str:
         found = max(peers, key=lambda row: row["rate"], default=None)
         return f"{_rate(found)} ({found['engine']})" if found else "not measured"
 
-    raced, rows = _raced(video=False), []
+    race = _result("race")
+    raced, rows = _speech_and_text(race), []
     for ours in (row for row in raced if row["engine"] == "zerostream"):
         peers = [row for row in raced if _course(row) == _course(ours) and row is not ours]
         rows.append([_course(ours), _rate(ours), _first(ours), best(peers)])
     video = next(row for row in _result("video")["rows"] if row["engine"] == "zerostream, all on")
     rate, first = f"{video['frames_per_second']} {UNITS['video']}", tables.duration(video["first_frames_ms"])
-    rows.append(["Video 1.3B", rate, first, best(_video_peers())])
+    rows.append(["Video 1.3B", rate, first, best(_video_peers(race))])
     many = [
         [describe(row), _throughput(row), tables.duration(row["first_ms"][1]), row["underruns"]]
         for row in _result("load")["rows"]
@@ -77,7 +78,7 @@ def headline() -> str:
     ]
     return "\n\n".join(
         [
-            f"On an {_result('race')['device']}, warm, all on, decoding included, with full-size random weights:",
+            f"On an {race['device']}, warm, all on, decoding included, with full-size random weights:",
             _table(["One stream", "zerostream", "First chunk", "Peer"], rows),
             _table(["Many: 1.7B over HTTP, without aoti", "A second", "First chunk p95", "Ran dry"], many),
         ]
@@ -91,7 +92,7 @@ def race() -> str:
             *(_course(row), _engine(row), _rate(row), _first(row), f"{row['memory_gb']:.1f} GB"),
             f"{row['rate'] / row['floor']:.0%} of {row['floor']:,.0f}" if "floor" in row else "",
         ]
-        for row in _raced(video=False)
+        for row in _speech_and_text(found)
     ]
     by_context = [
         f"{_course(row)} runs at {rates['200']:.1f}× with 200 cached positions, and {rates['2000']:.1f}× with 2,000."
@@ -131,7 +132,7 @@ def video() -> str:
     rows = [[row["engine"], row.get("size", SIZES[0]), *(row[key] for key in keys)] for row in found["rows"]]
     rows += [
         [_engine(row), SIZES[0], tables.ABSENT, round(row["rate"], 1), tables.ABSENT, row["memory_gb"]]
-        for row in _video_peers()
+        for row in _video_peers(_result("race"))
     ]
     header = ["", "Size", "Decoder", "Frames a second", "First frames, ms", "Memory, GB"]
     return f"{found['device']}, {found['date']}.\n\n{_table(header, rows)}"
