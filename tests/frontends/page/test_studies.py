@@ -84,6 +84,13 @@ def test_an_ablation_can_be_stopped_and_run_again_for_a_chart_verdicts_and_code(
     expect(result.locator("pre")).to_contain_text("import optim")
 
 
+def test_results_tell_two_comparisons_of_one_model_apart(page):
+    click(page, "Results", "tab")
+    for arms, name in (("all against none", "video"), ("all,fp8_attention against all", "video-attention")):
+        page.get_by_role("radio", name=re.compile(rf"Video comparison.*\({arms}\)")).check()
+        expect(page.locator("#results")).to_contain_text(str(recorded("comparison")[name].arms[1].speedup))
+
+
 def test_results_name_their_models_and_outlast_a_bad_file_and_the_clean_up(page, tmp_path, monkeypatch):
     click(page, "Results", "tab")
     for name in ("Qwen3-TTS 0.6B", "Causal Wan 2.1 1.3B", "SmolLM2 135M"):

@@ -13,7 +13,9 @@ from zerostream.frontends.page.views import report_html
 
 def _label(shown: Comparison | Ablation) -> str:
     context = shown.context
-    return f"{context.workload.title()} {shown.kind}: {model_name(context.workload, context.model)} on {context.device}"
+    model = model_name(context.workload, context.model)
+    arms = f" ({shown.arms[1].switches} against {shown.arms[0].switches})" if isinstance(shown, Comparison) else ""
+    return f"{context.workload.title()} {shown.kind}: {model} on {context.device}{arms}"
 
 
 def build() -> None:
