@@ -128,8 +128,8 @@ def comparisons() -> str:
 
 def video() -> str:
     found = _result("video")
-    keys = ("decoder", "frames_per_second", "first_frames_ms", "gpu_memory_gb")
-    rows = [[row["engine"], row.get("size", SIZES[0]), *(row[key] for key in keys)] for row in found["rows"]]
+    keys = ("size", "decoder", "frames_per_second", "first_frames_ms", "gpu_memory_gb")
+    rows = [[row["engine"], *(row[key] for key in keys)] for row in found["rows"]]
     rows += [
         [_engine(row), SIZES[0], tables.ABSENT, round(row["rate"], 1), tables.ABSENT, row["memory_gb"]]
         for row in _video_peers(_result("race"))
