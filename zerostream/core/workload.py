@@ -35,7 +35,7 @@ class Workload(ABC):
     extras: ClassVar[tuple[str, ...]] = ()
     """Those of `optim.options.EXTRAS` that it takes."""
     off_by_default: ClassVar[Mapping[str, str]] = {}
-    """The switches that work here but slow the others down, each with a sentence that says so."""
+    """The switches that work here but cost more than they give, each with a sentence that says so."""
     fidelity_steps: ClassVar[int] = 128
     """How many steps a comparison teacher-forces, if its budget allows."""
     step_functions: ClassVar[tuple[str, ...]]

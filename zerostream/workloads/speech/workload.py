@@ -58,7 +58,7 @@ class SpeechWorkload(Workload):
     parameters, slots = SpeechParameters, 768
     request = request_method(SpeechParameters, SpeechRequest)
     step_seconds = FRAME_SAMPLES / SAMPLE_RATE
-    off_by_default = MappingProxyType({"aoti": "With the other four on, it is a shade slower."})
+    off_by_default = MappingProxyType({"aoti": "With the other four on, it is not worth its compile."})
     fidelity_steps = 17  # 256 predictions, once the prefill's frame is left out
     step_functions = ("talk", "predict")
     intelligibility = "Also give Whisper's word error rate on each arm's audio."
