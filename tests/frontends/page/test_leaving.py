@@ -1,9 +1,11 @@
 """No work goes on for a caller who has left. Each job here would run for over ten minutes."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
+import threading
 import uuid
 
 import pytest
@@ -46,6 +48,31 @@ def test_cancelling_a_call_stops_its_job(site, client, endpoint):
     eventually(lambda: site.service.running)
     job.cancel()
     eventually(lambda: not site.service.running)
+
+
+def test_a_stream_cancelled_just_before_its_first_message_stops(site, client, monkeypatch):
+    """Gradio keeps a generator only once it has yielded, so it never closes this one."""
+    from zerostream.frontends.page import streaming
+
+    as_messages, ready, cancelled = streaming.as_messages, threading.Event(), threading.Event()
+
+    def held(*given):
+        for message in as_messages(*given):
+            ready.set()
+            cancelled.wait(120)
+            yield message
+
+    monkeypatch.setattr(streaming, "as_messages", held)
+    gc.disable()  # a collection would close it too, but an idle server has none
+    try:
+        job = client.submit(LONG, api_name="/speech_stream")
+        eventually(lambda: ready.is_set() and job.communicator.event_id)
+        job.cancel()
+        eventually(lambda: not any(site.app._queue.active_jobs))
+        cancelled.set()
+        eventually(lambda: not site.service.running, 30)
+    finally:
+        gc.enable()
 
 
 def test_dropping_the_connection_stops_the_job(site):

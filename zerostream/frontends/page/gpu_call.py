@@ -6,8 +6,9 @@ So an error that leaves the worker sound crosses as data, and any other is first
 
 from __future__ import annotations
 
+import asyncio
 import html
-import time
+import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -70,14 +71,19 @@ def _started(
 
 
 def watched(handle: Handle, leaving: Callable[[], bool]) -> Generator[Any, None, None]:
-    """The handle's events, with a `Step` in each lull. It is cancelled as soon as `leaving` says so."""
-    asked = 0.0
+    """The handle's events, with a `Step` in each lull. It is cancelled as soon as `leaving` says so.
+
+    A thread of its own asks: Gradio neither reads nor closes a generator whose call is cancelled at its first yield.
+    """
+
+    def watch() -> None:
+        while not handle.done.wait(WATCH_SECONDS):
+            if leaving():
+                return handle.cancel()
+
+    threading.Thread(target=watch, name="zerostream-watch", daemon=True).start()
     try:
         while (event := handle.get(WATCH_SECONDS)) is not None:
-            if not handle.cancelled and time.monotonic() - asked >= WATCH_SECONDS:
-                asked = time.monotonic()
-                if leaving():
-                    handle.cancel()
             yield event
     finally:
         if not handle.done.is_set():
@@ -91,7 +97,8 @@ def caller_left() -> Callable[[], bool]:
         running = blocks._queue
         return lambda: not any(e._id == event_id and e.alive for batch in running.active_jobs for e in batch or ())
     if request := getattr(LocalContext.request.get(None), "request", None):  # a plain POST, which is not queued
-        return lambda: from_thread.run(request.is_disconnected)
+        loop = from_thread.run_sync(asyncio.get_running_loop)
+        return lambda: loop.is_closed() or asyncio.run_coroutine_threadsafe(request.is_disconnected(), loop).result()
     return lambda: False
 
 
