@@ -63,12 +63,19 @@ class CompiledBlock(nn.Module):
     If there is none to be had, the block runs as it is and the tally says why.
     """
 
-    def __init__(self, block: nn.Module, store: Store, runners: Cache[Any, _Runner | _Skip]) -> None:
+    def __init__(self, block: nn.Module, store: Store, runners: Cache[Any, _Runner | _Skip] | dict[Any, Any]) -> None:
+        """Blocks that are given the same `runners` load each package once between them."""
         super().__init__()
-        self.block, self.store, self.runners = block, store, runners
+        self.block, self.store = block, store
+        self.runners = runners if isinstance(runners, Cache) else runners.setdefault(Cache, Cache())
         weights = cache_key.tensors_of(block)
         self.names, self.weights = list(weights), [weight.detach() for weight in weights.values()]
         self._chosen: dict[Any, _Runner | _Skip] = {}
+
+    @property
+    def structure(self) -> str:
+        """The same for blocks that differ only in the values of their weights."""
+        return digest(self.names, signature(self.weights), cache_key.settings(self.block))
 
     def train(self, mode: bool = True) -> CompiledBlock:
         if mode != self.block.training:  # a package freezes the mode

@@ -92,6 +92,17 @@ def test_other_weights_load_that_package_and_need_no_compiler(store, no_compiler
     assert (kinds(tally), tally.counts["aoti"]) == (["load"], 3)
 
 
+def test_blocks_wrapped_as_released_share_a_package_through_a_plain_dict(store, no_compiler):
+    model, runners, x = randomised(Stack()), {}, torch.randn(2, 8)
+    wrapped = [compiler.CompiledBlock(layer, store, runners) for layer in model.layers]
+    with Tally().active() as tally:
+        for block, layer in zip(wrapped, model.layers, strict=True):
+            torch.testing.assert_close(block(x, 2), layer(x, 2))
+    assert (kinds(tally), tally.counts["aoti"]) == (["load"], 3)
+    assert len({block.structure for block in wrapped}) == 1
+    assert compiler.CompiledBlock(Block().double(), store, runners).structure != wrapped[0].structure
+
+
 @pytest.mark.parametrize("args", [(torch.randn(3, 8),), (torch.randn(8, 2).T,), (torch.randn(2, 8), 5)])
 def test_another_shape_stride_or_python_value_never_reaches_that_package(store, no_compiler, args):
     tally = attempt(randomised(Stack()), store, *args)
