@@ -124,8 +124,8 @@ class CompiledBlock(nn.Module):
         label = cache_key.label(self.block)
         layout = None if nesting is None else pytree.tree_unflatten(range(len(leaves)), nesting)
         try:
-            frozen = self.names, signature(self.weights), cache_key.settings(self.block), signature(leaves), layout
-            name, code = f"{label}-{digest(*frozen)}", cache_key.code_version(self.block)
+            name = f"{label}-{digest(self.structure, signature(leaves), layout)}"
+            code = cache_key.code_version(self.block)
         except (Indescribable, RecursionError) as error:
             what = error if isinstance(error, Indescribable) else "holds values that are nested too deeply"
             return _Skip(f"{label} {what}, so there is no telling which package is its own")
