@@ -1,9 +1,11 @@
 """The app's start-up, against a mock hub."""
 
+import asyncio
 import math
 import time
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from huggingface_hub import constants
 
@@ -117,3 +119,25 @@ def test_offline_mode_asks_nothing_and_waits_for_nothing(hub, monkeypatch):
     with pytest.raises(CheckpointError, match="could not be downloaded"):
         client.Source.parse(CHAT, {}).fetch(["config.json"])
     assert (hub.asked, hub.pauses) == ([], [])
+
+
+def test_the_app_starts_though_its_page_takes_longer_than_gradio_waits(hub):
+    pytest.importorskip("gradio")
+    from starlette.middleware import Middleware
+
+    from tests.frontends.page.driving import launched
+
+    delayed = []
+
+    def slow(app):
+        async def serve(scope, receive, send):
+            if scope.get("path") == "/":
+                delayed.append(scope["method"])
+                await asyncio.sleep(3.5)
+            await app(scope, receive, send)
+
+        return serve
+
+    with launched(start(f"text={CHAT}"), app_kwargs={"middleware": [Middleware(slow)]}) as site:
+        assert httpx.get(site.url, timeout=120).status_code == 200
+    assert "GET" in delayed
