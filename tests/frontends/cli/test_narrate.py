@@ -12,6 +12,7 @@ import wave
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +43,8 @@ raise SystemExit(main())
 def _book(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(request, "runaway_cap", lambda *given: FRAMES)
+    # Drawn seeds differ but repeat, as a rare one ends a segment before FRAMES.
+    monkeypatch.setattr("zerostream.core.requests.secrets", SimpleNamespace(randbelow=random.Random(0).randrange))
     of = request.NarrationRequest.of  # the codec would spend most of its time on padding
     monkeypatch.setattr(request.NarrationRequest, "of", lambda *given: replace(of(*given), chunk_frames=(1, FRAMES)))
     monkeypatch.chdir(tmp_path)
