@@ -17,7 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Browser, Page, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, sync_playwright
 
 from benchmarks.doubles import SpeechDouble, VideoDouble
 from benchmarks.work import SCENE, SENTENCE
@@ -66,6 +66,21 @@ def gaps(page: Page) -> int:
     return apart + sum(sound["when"] < sound["now"] for sound in sounds) + page.evaluate("window.stalls.length")
 
 
+def settle(element: Locator) -> None:
+    """Wait for it, and two frames more.
+
+    One frame after a tab or an accordion first opens, Gradio gives its fields their first values again. Nobody acts
+    that soon, but Playwright does.
+    """
+    element.evaluate("() => new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+
+
+def fill(field: Locator, value: str) -> None:
+    """Type into a field that may have only just appeared."""
+    settle(field)
+    field.fill(value)
+
+
 def visit(browser: Browser, url: str, name: str, size: int) -> Page:
     page = browser.new_page(viewport={"width": 1280, "height": 720})
     page.set_default_timeout(300_000)
@@ -74,10 +89,10 @@ def visit(browser: Browser, url: str, name: str, size: int) -> Page:
     page.goto(url)
     page.get_by_role("tab", name=name.title(), exact=True).click()
     if name == "speech":
-        page.get_by_role("textbox", name="Text", exact=True).fill((f"{SENTENCE} " * size)[:size])
+        fill(page.get_by_role("textbox", name="Text", exact=True), (f"{SENTENCE} " * size)[:size])
     else:
-        page.get_by_role("textbox", name="Prompt", exact=True).fill(SCENE)
-        page.get_by_label("number input for Seconds").fill(str(size))
+        fill(page.get_by_role("textbox", name="Prompt", exact=True), SCENE)
+        fill(page.get_by_label("number input for Seconds"), str(size))
     page.wait_for_timeout(2000)
     return page
 

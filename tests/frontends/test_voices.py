@@ -96,7 +96,7 @@ def test_an_api_client_cannot_name_a_path(site, tmp_path):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
-    expect = playwright.expect
+    expect, fill = playwright.expect, pytest.importorskip("benchmarks.page").fill
     expect.set_options(timeout=60_000)
     (tmp_path / "long.txt").write_bytes(LONG.encode("utf-8-sig"))
 
@@ -123,7 +123,7 @@ def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
         choosing.value.set_files(tmp_path / "long.txt")
         expect(page.get_by_role("textbox", name="Text")).to_have_value(LONG.replace("\r", ""))
         page.get_by_role("button", name="Sampling and length").click()
-        page.get_by_label("Frame limit").fill("3")
+        fill(page.get_by_label("Frame limit"), "3")
 
         page.get_by_role("radio", name="Clone", exact=True).check()
         expect(page.get_by_text("voices that you have the right to use")).to_be_visible()
@@ -142,7 +142,7 @@ def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
         page.get_by_role("radio", name="A saved voice").check()
         page.locator("#speech-voice input[type=file]").set_input_files(tmp_path / "voice.safetensors")
         expect(page.locator("#speech-voice").get_by_role("link")).to_be_visible()
-        page.get_by_label("Frame limit").fill("4")
+        fill(page.get_by_label("Frame limit"), "4")
         assert speak("limit of 4 frames") == 3
 
         page.get_by_role("radio", name="Design").check()

@@ -9,14 +9,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.helpers import eventually
 from zerostream.serving.catalogue import Catalogue
 from zerostream.serving.service import Service
 
 playwright = pytest.importorskip("playwright.sync_api")
 ui = pytest.importorskip("zerostream.frontends.page")
 benchmark = pytest.importorskip("benchmarks.page")
-expect = playwright.expect
+expect, fill = playwright.expect, benchmark.fill
 IN_A_BROWSER = [pytest.mark.browser, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
 HOSTILE = '<img src=x onerror="window.hacked = 1">${window.hacked = 1}{{x}}'
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 664}
@@ -64,7 +63,10 @@ def shown(locator):
 
 
 def click(page, name, role="button"):
-    shown(page.get_by_role(role, name=name, exact=True)).click()
+    target = shown(page.get_by_role(role, name=name, exact=True))
+    target.click()
+    if role == "tab":
+        benchmark.settle(target)
 
 
 def box(page, name):
@@ -72,16 +74,10 @@ def box(page, name):
 
 
 def slide(page, name, value):
-    """Type a slider's number until the slider has it: one that has only just been drawn may miss it."""
-
-    def taken():
-        number = shown(page.get_by_label(f"number input for {name}"))
-        number.fill(str(value))
-        number.blur()
-        page.wait_for_timeout(200)
-        return float(shown(page.get_by_label(f"range slider for {name}")).input_value()) == value
-
-    eventually(taken)
+    number = shown(page.get_by_label(f"number input for {name}"))
+    fill(number, str(value))
+    number.blur()
+    expect(shown(page.get_by_label(f"range slider for {name}"))).to_have_value(str(value))
 
 
 def part(page, name):

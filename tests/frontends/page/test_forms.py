@@ -13,6 +13,7 @@ from tests.frontends.page.driving import (
     click,
     downloaded,
     expect,
+    fill,
     launched,
     part,
     run,
@@ -68,7 +69,7 @@ def test_the_input_the_button_and_the_output_are_on_the_first_screen_and_nothing
 def test_the_keyboard_runs_a_stream_and_reaches_every_control(browser, site, theme):
     with visiting(browser, site.url, color_scheme=theme) as page:
         shown(page.get_by_role("button", name="Sampling and length")).press("Enter")
-        page.get_by_label("Frame limit").fill("20")
+        fill(page.get_by_label("Frame limit"), "20")
         box(page, "Text").fill("Hello.")
         page.keyboard.press("Control+Enter")
         expect(part(page, "status")).to_have_text("Done.")
@@ -125,7 +126,7 @@ def test_a_document_is_read_as_the_api_reads_it(page, client, tmp_path):
     page.locator("#speech-document input[type=file]").set_input_files(book)
     expect(page.locator("#speech-text textarea")).to_be_disabled()
     for name, value in (("Cast", "ANNA=serena"), ("Frame limit", "3"), ("Seed", "4"), ("number input for Pace", "1.5")):
-        shown(page.get_by_label(name)).first.fill(value)
+        fill(shown(page.get_by_label(name)).first, value)
     run(page, "Speak")
     given = {"cast": "ANNA=serena", "max_frames": 3, "seed": 4, "speed": 1.5}
     path, _ = client.predict(file=handle_file(book), **given, api_name="/speech")
@@ -162,9 +163,9 @@ def test_a_model_that_cannot_be_downloaded_is_named_timed_and_not_played(browser
         expect(page.get_by_role("tab", name="Text", exact=True)).to_have_attribute("aria-selected", "true")
         click(page, "Speech", "tab")
         expect(part(page, "notice")).to_contain_text(f"Timing only. {DEFAULT_MODEL} could not be downloaded: 403")
-        box(page, "Text").fill("Hi.")
+        fill(box(page, "Text"), "Hi.")
         shown(page.get_by_role("button", name="Sampling and length")).click()
-        page.get_by_label("Frame limit").fill("3")
+        fill(page.get_by_label("Frame limit"), "3")
         run(page, "Speak")
         expect(page.locator("#speech-receipt")).to_contain_text("seeded weights")
         assert page.evaluate("window.scheduled") == []

@@ -16,6 +16,7 @@ from tests.frontends.page.driving import (
     click,
     downloaded,
     expect,
+    fill,
     launched,
     part,
     run,
@@ -265,7 +266,7 @@ def test_a_reply_is_shown_as_text_and_copied(page, monkeypatch):
     monkeypatch.setattr(chat.seeded, "spell", lambda token: HOSTILE)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     click(page, "Text", "tab")
-    box(page, "Prompt").fill("Hello")
+    fill(box(page, "Prompt"), "Hello")
     shown(page.get_by_label("fp8")).check()
     shown(page.get_by_label("int8")).check()
     expect(shown(page.get_by_label("fp8"))).not_to_be_checked()

@@ -12,6 +12,7 @@ from tests.frontends.page.driving import (
     click,
     downloaded,
     expect,
+    fill,
     launched,
     part,
     run,
@@ -34,7 +35,7 @@ def site():
 
 def choose_example(page, frames):
     shown(page.get_by_role("button", name="Sampling and length")).click()
-    page.get_by_label("Frame limit").fill(str(frames))
+    fill(page.get_by_label("Frame limit"), str(frames))
     click(page, "Greeting")
     expect(box(page, "Text")).not_to_have_value("")
     expect(page.get_by_label("Frame limit")).to_have_value(str(frames))
