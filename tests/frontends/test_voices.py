@@ -95,32 +95,19 @@ def test_an_api_client_cannot_name_a_path(site, tmp_path):
 @pytest.mark.browser
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    expect, fill = playwright.expect, pytest.importorskip("benchmarks.page").fill
-    expect.set_options(timeout=60_000)
+    from tests.frontends.page.driving import chromium, click, expect, fill, upload, visiting
+
     (tmp_path / "long.txt").write_bytes(LONG.encode("utf-8-sig"))
 
-    def click(name):
-        page.get_by_role("button", name=name, exact=True).locator("visible=true").click()
-
     def speak(receipt):
-        page.evaluate("window.started = 0")
-        click("Speak")
+        page.evaluate("window.scheduled = []")
+        click(page, "Speak")
         expect(page.locator("#speech-receipt")).to_contain_text(receipt)
         expect(page.locator("#speech-live .zs-status")).to_have_text("Done.")
-        return page.evaluate("window.started")
+        return page.evaluate("window.scheduled.length")
 
-    with playwright.sync_playwright() as driver:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        page.route(lambda url: not url.startswith(("http://127.0.0.1", "blob:", "data:")), lambda route: route.abort())
-        page.add_init_script("""
-            const start = AudioBufferSourceNode.prototype.start;
-            AudioBufferSourceNode.prototype.start = function (when) { window.started++; start.call(this, when); };""")
-        page.goto(site.url)
-        with page.expect_file_chooser() as choosing:
-            click("Open a text file")
-        choosing.value.set_files(tmp_path / "long.txt")
+    with chromium() as browser, visiting(browser, site.url) as page:
+        upload(page, "Open a text file", tmp_path / "long.txt")
         expect(page.get_by_role("textbox", name="Text")).to_have_value(LONG.replace("\r", ""))
         page.get_by_role("button", name="Sampling and length").click()
         fill(page.get_by_label("Frame limit"), "3")
@@ -129,13 +116,13 @@ def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
         expect(page.get_by_text("voices that you have the right to use")).to_be_visible()
         page.locator("#speech-reference input[type=file]").set_input_files(AUSTEN)
         expect(page.locator("#speech-reference").get_by_label("Play", exact=True)).to_be_visible()
-        click("Fill in with Whisper")
+        click(page, "Fill in with Whisper")
         expect(page.get_by_label("Transcript")).not_to_have_value("")
         page.get_by_label("Transcript").fill(AUSTEN_WORDS)
         assert speak("in segment 1 of 2") == 2
-        click("Save this voice")
+        click(page, "Save this voice")
         with page.expect_download() as saving:
-            click("Download the voice")
+            click(page, "Download the voice")
         saving.value.save_as(tmp_path / "voice.safetensors")
         assert read_voice(tmp_path / "voice.safetensors").transcript == AUSTEN_WORDS
 
@@ -147,6 +134,6 @@ def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
 
         page.get_by_role("radio", name="Design").check()
         expect(page.locator(".zs-model-notice")).to_contain_text("could not be downloaded: 403")
-        click("Old sailor")
+        click(page, "Old sailor")
         expect(page.get_by_label("Description of the voice")).not_to_have_value("")
         assert speak("seeded weights") == 0
