@@ -24,13 +24,13 @@ import torch
 from benchmarks.voices import PROSE
 from optim import Options
 from zerostream.core.events import Delivery
+from zerostream.pipelines.narration.mixing import timeline
+from zerostream.pipelines.narration.pipeline import GPU_STREAMS, Narration
+from zerostream.pipelines.narration.takes import Takes
 from zerostream.serving.runner import default_options
-from zerostream.serving.service import Worker
+from zerostream.serving.service import Service
 from zerostream.workloads.speech.audio import AudioChunk
-from zerostream.workloads.speech.narration.jobs import GPU_STREAMS, Narration
-from zerostream.workloads.speech.narration.mixing import timeline
-from zerostream.workloads.speech.narration.request import NarrationRequest
-from zerostream.workloads.speech.narration.takes import Takes
+from zerostream.workloads.speech.narration_request import NarrationRequest
 from zerostream.workloads.speech.router import Router
 
 FRAME_SECONDS = Router.step_seconds
@@ -59,7 +59,7 @@ def book(characters: int) -> str:
     return "\n\n".join(paragraphs)[:characters]
 
 
-def narrate(worker: Worker, args: argparse.Namespace, characters: int, share: float = 1.0) -> dict[str, Any]:
+def narrate(worker: Service, args: argparse.Namespace, characters: int, share: float = 1.0) -> dict[str, Any]:
     """`share` shortens every segment, for a warm-up that meets the same batch sizes."""
     with tempfile.TemporaryDirectory() as folder:
         file, out = Path(folder) / "book.txt", Path(folder) / "book.m4b"
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "books.json")
     args = parser.parse_args()
 
-    worker, rows = Worker({"speech": Router(args.model)}), list[dict[str, Any]]()
+    worker, rows = Service({"speech": Router(args.model)}), list[dict[str, Any]]()
     narrate(worker, args, min(60_000, max(args.characters)), share=0.15)
     about = {
         "model": Path(args.model).name,

@@ -122,4 +122,4 @@ def _noise(height: int, width: int) -> bytes:
     random = np.random.default_rng(0)
     still = random.integers(0, 200, (height // 16, width // 16, 3), np.uint8).repeat(16, 0).repeat(16, 1)
     frames = np.stack([still + random.integers(0, 40, (height, width, 1), np.uint8) for _ in range(2 * GROUP)])
-    return mp4.Encoder(height, width).add(frames, last=True)
+    return mp4.Mp4Encoder(height, width).add(frames, last=True)

@@ -11,8 +11,8 @@ from zerostream.compare.jobs import applicable
 from zerostream.core.events import Delivery
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
-from zerostream.serving.jobs import Stream
-from zerostream.serving.service import Worker
+from zerostream.serving.jobs import StreamJob
+from zerostream.serving.service import Service
 from zerostream.workloads.registry import WORKLOADS
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.text import Text
@@ -22,12 +22,12 @@ RUNS = 5
 
 class Contender:
     def __init__(self, workload: Workload, ask: Callable[[], Request]) -> None:
-        self.workload, self.ask, self.worker = workload, ask, Worker({workload.name: workload})
+        self.workload, self.ask, self.worker = workload, ask, Service({workload.name: workload})
 
     def deliveries(self, steps: int) -> Iterator[Delivery]:
         request = replace(self.ask(), max_steps=steps, fixed_length=True)
         options = applicable(Options.parse("all"), self.workload)
-        for event in self.worker.run(Stream(self.workload.name, request, options)):
+        for event in self.worker.run(StreamJob(self.workload.name, request, options)):
             if isinstance(event, Delivery):
                 yield event
         if event.skipped:

@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.load import FRAMES, WORDS
 from optim import Options
-from zerostream.serving.handle import Handle
+from zerostream.core.handle import Handle
 from zerostream.serving.service import Service
 from zerostream.serving.warm import Warm
 from zerostream.workloads.batch import Batch

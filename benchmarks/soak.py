@@ -27,7 +27,7 @@ import torch
 from optim import Options, hardware
 from zerostream import Overloaded, RequestError, RunError
 from zerostream.core.events import Delivery
-from zerostream.serving.handle import Handle
+from zerostream.core.handle import Handle
 from zerostream.serving.runner import Placement, Runner
 from zerostream.serving.service import Service
 from zerostream.workloads.speech import Speech

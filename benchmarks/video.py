@@ -22,8 +22,8 @@ import torch
 from optim import Options
 from zerostream.compare.jobs import ALL, applicable
 from zerostream.core.events import Delivery
-from zerostream.serving.jobs import Stream
-from zerostream.serving.service import Worker
+from zerostream.serving.jobs import StreamJob
+from zerostream.serving.service import Service
 from zerostream.workloads.video import Video
 from zerostream.workloads.video.config import BLOCK_FRAMES, WINDOW_BLOCKS
 
@@ -34,11 +34,11 @@ CAP = 16e9
 RESULTS = Path(__file__).parent / "results" / "video.json"
 
 
-def measure(worker: Worker, video: Video, options: Options, decoder: str, size: str, runs: int) -> dict[str, Any]:
+def measure(worker: Service, video: Video, options: Options, decoder: str, size: str, runs: int) -> dict[str, Any]:
     """Times are taken as chunks reach the caller. A short run comes first, to pay for the set-up."""
     firsts, rates = [], []
     for blocks in (WINDOW_BLOCKS + 1, *[BLOCKS] * runs):
-        job = Stream("video", video.request(PROMPT, blocks=blocks, decoder=decoder, size=size, seed=0), options)
+        job = StreamJob("video", video.request(PROMPT, blocks=blocks, decoder=decoder, size=size, seed=0), options)
         torch.cuda.empty_cache()
         start, arrivals = time.perf_counter(), []
         for event in worker.run(job):
@@ -72,14 +72,14 @@ def main() -> None:
 
     video = Video(args.model)
     video.load()
-    worker, everything = Worker({"video": video}), applicable(ALL, video)
+    worker, everything = Service({"video": video}), applicable(ALL, video)
     # In order of the memory that they need, since the worker keeps what it has built.
     courses = [(Options(), "taehv", "832x480", 1), (everything, "taehv", "832x480", RUNS)]
     courses += [(everything, "taehv", "640x368", RUNS)]
     courses += [(replace(everything, fp8_attention=True), "taehv", size, RUNS) for size in ("832x480", "640x368")]
     courses += [(everything, "wan", "832x480", 1)]
     torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
-    capped = measure(Worker({"video": video}), video, *courses[1])
+    capped = measure(Service({"video": video}), video, *courses[1])
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

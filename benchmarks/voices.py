@@ -23,8 +23,8 @@ import torch
 
 from optim import Options
 from zerostream.core.events import Delivery
-from zerostream.serving.jobs import Stream
-from zerostream.serving.service import Worker
+from zerostream.serving.jobs import StreamJob
+from zerostream.serving.service import Service
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech.cloning.voice import Voice, read_voice
 from zerostream.workloads.speech.config import SAMPLE_RATE
@@ -56,7 +56,7 @@ def paced(speech: Speech, characters: int, voice: Voice) -> SpeechRequest:
 class Bench:
     def __init__(self, model: str, options: Options, folder: Path) -> None:
         self.speech, self.options, self.folder = Speech(model), options, folder
-        self.worker = Worker({"speech": self.speech})
+        self.worker = Service({"speech": self.speech})
 
     def saved_voice(self, seconds: float, in_context: bool) -> Path:
         noise = np.random.default_rng(0).uniform(-0.3, 0.3, int(seconds * SAMPLE_RATE)).astype(np.float32)
@@ -69,7 +69,7 @@ class Bench:
         """Timed at the caller, from before the voice file is read and the text is split."""
         start, arrivals, memory = time.perf_counter(), [], []
         request = paced(self.speech, characters, read_voice(voice))
-        for event in self.worker.run(Stream("speech", request, self.options)):
+        for event in self.worker.run(StreamJob("speech", request, self.options)):
             if isinstance(event, Delivery):
                 arrivals.append((time.perf_counter() - start, event.steps * FRAME_SECONDS))
                 memory.append(torch.cuda.memory_reserved() / 1e6)

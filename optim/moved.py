@@ -34,6 +34,7 @@ MODULES = {
     "kernels.matvec": "kernels.decode.matvec",
     "kernels.reference": "kernels.decode.reference",
     "kernels.sampler": "kernels.decode.sampler",
+    "layers.batched": "batching.decoder",
     "loader": "aot.loader",
     "quantise": "quantisation.weight_only",
     "residual": "fusion.residual",
@@ -73,11 +74,12 @@ def renamed(**released: str) -> Callable[[F], F]:
 
 
 class Moved:
-    """An import hook for one package's tables. It comes last, so it is asked only for modules that have no file."""
+    """An import hook for one package's tables. That of `optim` comes last, so it gets only modules without a file."""
 
     def __init__(self, package: str, modules: Mapping[str, str], names: Mapping[str, str]) -> None:
         self.homes = {
-            f"{package}.{old}": [f"{package}.{new}" for new in homes.split()] for old, homes in modules.items()
+            f"{package}.{old}": [new if new.startswith("optim.") else f"{package}.{new}" for new in homes.split()]
+            for old, homes in modules.items()
         }
         self.names = names
 
@@ -98,7 +100,7 @@ class Moved:
     def locate(self, module: str, name: str) -> tuple[ModuleType, str] | None:
         """The module that now holds a released name, and what it is called there."""
         for home in map(import_module, self.homes.get(module, ())):
-            for called in (name, self.names.get(name, name)):
+            for called in (name, *self.names.get(name, "").split()):
                 if called in vars(home):
                     return home, called
         return None

@@ -9,7 +9,7 @@ import torch
 
 from optim import Decoder, Options, Store
 from zerostream.core.events import Delivery
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 from zerostream.serving.runner import Placement, Runner
 
 ROOT = Path(__file__).parents[1]
@@ -81,4 +81,4 @@ class Result:
 
 
 def run(runner, request, options=NONE):
-    return Result.of(Stream("", request, options).run(runner))
+    return Result.of(StreamJob("", request, options).run(runner))

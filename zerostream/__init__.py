@@ -8,7 +8,7 @@ for chunk in speech.stream("Hello there.", speaker="ryan"):
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zerostream import moved
+from zerostream import compat
 from zerostream.core.errors import CheckpointError, Overloaded, RequestError, RunError, ZerostreamError
 
 if TYPE_CHECKING:
@@ -36,6 +36,6 @@ def __getattr__(name: str) -> Any:
     """Importing torch takes seconds, and must come after `spaces`, so it waits until something is used."""
     if name in __all__:
         return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'frontends.python')}"), name)
-    if name in moved.MODULES:
+    if name in compat.MODULES:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

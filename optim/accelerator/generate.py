@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from optim import hardware
 from optim.accelerator import transforms
 from optim.accelerator.decoding import LanguageModel
-from optim.accelerator.sequences import Many, One, Workspace
+from optim.accelerator.sequences import Many, One, StepBuffers
 from optim.aot.compiler import aoti
 from optim.aot.store import Store
 from optim.clone import clone
@@ -43,7 +43,7 @@ class ChatModel:
         with tally.setup("transform") as self.cost, torch.inference_mode(False), torch.no_grad():
             self.original = LanguageModel(stock)
         self.variants = transforms.variants(self.original, store, aoti=partial(aoti, store=store))
-        self.space = Workspace(self.original)
+        self.space = StepBuffers(self.original)
         # `generate` looks its loop up on the class. The name stays, as transformers keeps tables by it.
         kind = type(stock)
         self.stock, self.host = stock, clone(stock)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from optim.accelerator.decoding import LanguageModel
 from optim.accelerator.prefill import Prefill
+from optim.batching.decoder import BatchedDecoder
 from optim.cache import Cache
 from optim.graphs.graphed import Graphed
-from optim.layers.batched import BatchedDecoder
 from optim.options import Options
 
 CAPACITY = 1024
@@ -33,7 +33,7 @@ class Row:
         return model.logits(model.decoder.step(model.lookup(model.table, token), self.cache))
 
 
-class Workspace:
+class StepBuffers:
     """What the calls on one model share."""
 
     def __init__(self, original: LanguageModel) -> None:
@@ -52,7 +52,7 @@ class Workspace:
 
 
 class One:
-    def __init__(self, space: Workspace, model: LanguageModel, options: Options, prompt: Tensor, new: int) -> None:
+    def __init__(self, space: StepBuffers, model: LanguageModel, options: Options, prompt: Tensor, new: int) -> None:
         self.space, self.model, self.options, self.length = space, model, options, len(prompt)
         self.row = space.row(self.length + min(new, FIRST_ROOM))
         self.logits = model.logits(self.row.prefill(model.table[prompt], options, model.decoder))
@@ -76,7 +76,7 @@ class Many:
     """Each prompt is read as `One` reads it, and then moves to pages of its own."""
 
     def __init__(
-        self, space: Workspace, model: LanguageModel, options: Options, prompts: list[Tensor], new: int
+        self, space: StepBuffers, model: LanguageModel, options: Options, prompts: list[Tensor], new: int
     ) -> None:
         self.space, self.options, self.lengths = space, options, [len(prompt) for prompt in prompts]
         self.decoder = space.batched(model, max(self.lengths) + new, options.fusion)

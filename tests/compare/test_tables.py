@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from optim import Speedup
+from optim.measure.fidelity import Fidelity
 from zerostream.compare.recorded import recorded
 from zerostream.compare.tables import CPU_CAVEAT, decision, notes
-from zerostream.core.fidelity import Fidelity
 
 pytest.importorskip("pydantic")
 

@@ -11,7 +11,7 @@ from tests.workloads.speech.recordings import AUSTEN, AUSTEN_WORDS
 from zerostream.core.errors import DownloadError
 from zerostream.frontends.cli import main
 from zerostream.serving.catalogue import load_catalogue
-from zerostream.serving.service import Worker
+from zerostream.serving.service import Service
 from zerostream.workloads.speech.cloning.voice import read_voice
 from zerostream.workloads.speech.config import SEEDED
 from zerostream.workloads.speech.loader import FAMILY
@@ -55,7 +55,7 @@ def site(tiny_checkpoints, voice_checkpoints, tmp_path_factory):
         patch.setattr("huggingface_hub.snapshot_download", refuse)
         patch.setitem(SEEDED, "seeded-1.7b-design", SEEDED["seeded-tiny-design"])
         catalogue = load_catalogue({"speech": ",".join(map(str, models))})
-    worker = Worker(catalogue.workloads)
+    worker = Service(catalogue.workloads)
     app = ui.launch(catalogue, lambda job: ui.relay(worker, job), prevent_thread_lock=True, quiet=True)
     client = gradio_client.Client(app.local_url, verbose=False, download_files=tmp_path_factory.mktemp("downloads"))
     yield SimpleNamespace(url=app.local_url, client=client, base=voice_checkpoints["base"])

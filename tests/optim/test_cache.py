@@ -5,7 +5,7 @@ import pytest
 
 from optim import Tally
 from optim.cache import Cache
-from zerostream.workloads.speech import shared_codec
+from zerostream.workloads.speech.codec import shared as shared_codec
 from zerostream.workloads.speech.config import SEEDED
 
 

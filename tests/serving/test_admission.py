@@ -8,11 +8,11 @@ from tests.helpers import NONE, runner_for
 from zerostream.core.engine import Engine, Session
 from zerostream.core.errors import Overloaded
 from zerostream.core.events import Chunk, Ending, Step
+from zerostream.core.handle import Handle
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving import scheduler
-from zerostream.serving.handle import Handle
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 from zerostream.serving.tasks import StreamTask
 
 
@@ -58,7 +58,7 @@ class World(Workload, Engine):
             while arrivals and arrivals[0] <= self.now:
                 arrivals.pop(0)
                 self.handles.append(Handle())
-                job = Stream("world", Request(seed=0, max_steps=steps), NONE)
+                job = StreamJob("world", Request(seed=0, max_steps=steps), NONE)
                 self.scheduler.add(StreamTask(job, self.runner, self.handles[-1], 1000, queue=queue))
             if not self.scheduler._turn():
                 self.now += 0.001

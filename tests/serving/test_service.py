@@ -10,9 +10,9 @@ from optim import hardware
 from tests.helpers import Result, fixed
 from zerostream.core.errors import RunError
 from zerostream.core.events import Delivery, Step
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 from zerostream.serving.runner import Placement
-from zerostream.serving.service import Worker
+from zerostream.serving.service import Service
 from zerostream.workloads.speech import Speech
 
 SPEECH = Speech("seeded-tiny")
@@ -21,13 +21,13 @@ SPEECH = Speech("seeded-tiny")
 @pytest.fixture
 def worker(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
-    return Worker({"speech": SPEECH})
+    return Service({"speech": SPEECH})
 
 
 @pytest.fixture
 def jobs(tuned):
     requests = [SPEECH.request("One thing.", seed=1), SPEECH.request("Quite another thing.", "ryan", seed=2)]
-    return [Stream("speech", fixed(request, 8), tuned) for request in requests]
+    return [StreamJob("speech", fixed(request, 8), tuned) for request in requests]
 
 
 def test_overlapping_requests_each_equal_their_solo_run(worker, jobs):
@@ -42,7 +42,7 @@ def test_overlapping_requests_each_equal_their_solo_run(worker, jobs):
 
 def test_a_cancelled_request_does_not_affect_the_next(worker, jobs, tuned):
     solo = Result.of(worker.run(jobs[0])).audio
-    running = worker.run(Stream("speech", fixed(jobs[1].request, 3000), tuned))
+    running = worker.run(StreamJob("speech", fixed(jobs[1].request, 3000), tuned))
     next(event for event in running if isinstance(event, Delivery) and event.steps >= 3)
     running.close()
     np.testing.assert_array_equal(Result.of(worker.run(jobs[0])).audio, solo)
@@ -56,7 +56,7 @@ class Scripted:
 
 
 def test_closing_the_generator_stops_the_job_at_its_next_step():
-    worker, closed, steps = Worker({"speech": SPEECH}), threading.Event(), []
+    worker, closed, steps = Service({"speech": SPEECH}), threading.Event(), []
 
     def script(runner):
         yield "started"
@@ -78,11 +78,11 @@ def test_running_out_of_gpu_memory_is_a_sentence():
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")
 
     with pytest.raises(RunError, match="too little free memory for seeded-tiny"):
-        list(Worker({"speech": SPEECH}).run(Scripted(script)))
+        list(Service({"speech": SPEECH}).run(Scripted(script)))
 
 
 def test_a_full_gpu_drops_the_other_models_and_the_job_goes_on():
-    worker, engines = Worker({"speech": SPEECH, "other": Speech("seeded-tiny")}), []
+    worker, engines = Service({"speech": SPEECH, "other": Speech("seeded-tiny")}), []
 
     def occupy(runner):
         engines.append(weakref.ref(runner.engine))

@@ -18,15 +18,15 @@ from zerostream import Overloaded, RunError
 from zerostream.compare import Compare
 from zerostream.core import clock
 from zerostream.core.events import Chunk, Delivery, Ending, Step
+from zerostream.core.handle import Handle
 from zerostream.core.parameters import END, OPEN
 from zerostream.serving import scheduler
-from zerostream.serving.handle import Handle
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import Service
 from zerostream.serving.tasks import StreamTask
 from zerostream.workloads.speech import Speech
-from zerostream.workloads.speech.vocoder import Vocoder
+from zerostream.workloads.speech.codec.vocoder import Vocoder
 from zerostream.workloads.text import Text
 from zerostream.workloads.video import Video
 
@@ -50,7 +50,7 @@ def service(workloads, device, monkeypatch):
 @pytest.fixture
 def job(workloads, tuned):
     def job(name, steps, seed=1, options=tuned):
-        return Stream(name, fixed(workloads[name].request("Hello there. " * seed, seed=seed), steps), options)
+        return StreamJob(name, fixed(workloads[name].request("Hello there. " * seed, seed=seed), steps), options)
 
     return job
 
@@ -73,7 +73,7 @@ def started(handle):
 )
 def test_a_receipt_tells_what_was_delivered_wherever_a_cancellation_falls(workloads, name, path):
     runner, given = runner_for(workloads[name]), {"path": path} if path else {}
-    job = Stream(name, fixed(workloads[name].request("Hello.", seed=1, **given), 2), NONE)
+    job = StreamJob(name, fixed(workloads[name].request("Hello.", seed=1, **given), 2), NONE)
     for turns in range(100):
         task, other = (StreamTask(job, runner, Handle(), 2) for _ in range(2))
         for _ in range(turns):
@@ -185,7 +185,7 @@ def test_a_comparison_has_the_gpu_to_itself_only_while_an_arm_is_timed(workloads
     service, turns, step = Service(workloads), [], scheduler.Scheduler._step
 
     def watched(self, group):
-        turns.append((isinstance(group[0].job, Stream), any(task.clock.timing for task in self.active)))
+        turns.append((isinstance(group[0].job, StreamJob), any(task.clock.timing for task in self.active)))
         step(self, group)
 
     monkeypatch.setattr(scheduler.Scheduler, "_step", watched)
@@ -320,7 +320,7 @@ def test_input_and_cancellation_cross_a_gpu_call_whose_arguments_are_pickled(wor
 def test_sixteen_callers_each_hear_sound_before_any_of_them_has_finished():
     speech, options = Speech("seeded"), Options.parse("fp8,fusion,steady_graph,predictor_graph")
     service = Service({"speech": speech})
-    jobs = [Stream("speech", fixed(speech.request("Hello there.", seed=seed), 125), options) for seed in range(16)]
+    jobs = [StreamJob("speech", fixed(speech.request("Hello there.", seed=seed), 125), options) for seed in range(16)]
     solo = [Result.of(service.start(each)).audio for each in jobs]
     handles = [service.start(each) for each in jobs]
     eventually(lambda: any(handle.done.is_set() for handle in handles))

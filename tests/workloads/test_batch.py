@@ -15,7 +15,7 @@ from zerostream.core.parameters import END, OPEN
 from zerostream.workloads import batch
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech import batch as speech_batch
-from zerostream.workloads.speech.codec import CodecState
+from zerostream.workloads.speech.codec.model import CodecState
 from zerostream.workloads.text import Text
 
 GRAPHS = "steady_graph,predictor_graph"
@@ -101,8 +101,8 @@ def test_the_ways_of_a_crowded_batch_change_nothing(served, monkeypatch):
     options = served.options("fusion")
     requests = [fixed(served.request(), steps) for steps in (1, 4)]
     alone = [bits(served.among(request, options)) for request in requests]
-    monkeypatch.setattr(speech_batch, "FEW", 0)
-    monkeypatch.setattr(speech_batch, "CROWD", 0)
+    monkeypatch.setattr(speech_batch, "MAX_AWAITED_STREAMS", 0)
+    monkeypatch.setattr(speech_batch, "MAX_STREAMS_FOR_LONE_FRAME", 0)
     assert [bits(served.among(request, options, 2)) for request in requests] == alone
 
 

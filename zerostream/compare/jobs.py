@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from optim import SWITCHES, Options
-from optim.measure import ab
-from zerostream.compare import verdicts
-from zerostream.compare.budget import DEFAULT_SECONDS, MAX_SECONDS, MIN_STEPS
+from optim.measure import ab, verdicts
+from optim.measure.budget import DEFAULT_SECONDS, MAX_SECONDS, MIN_STEPS
 from zerostream.compare.report import Ablation, Arm, Comparison
 from zerostream.compare.study import Study, Working
 from zerostream.core.errors import RequestError

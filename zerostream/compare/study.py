@@ -15,15 +15,16 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from optim import Options, hardware
 from optim.measure import tally
+from optim.measure.budget import MIN_STEPS, Pace
+from optim.measure.fidelity import Fidelity
 from optim.measure.rounds import MAX_ROUNDS as MAX_ROUNDS
 from optim.measure.rounds import MIN_ROUNDS, Timing, rounds, summarise, versions
-from zerostream.compare.budget import MIN_STEPS, Budget, Pace
+from zerostream.compare.budget import JobBudget
 from zerostream.compare.report import Arm, Context
 from zerostream.core import clock
 from zerostream.core.engine import Trace
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery, Status, Step
-from zerostream.core.fidelity import Fidelity
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Run, Runner
@@ -57,7 +58,7 @@ class Study:
         # Every run has this seed, and must keep to one path whatever else is on the GPU.
         request = replace(request, seed_given=True, path="batched" if streams > 1 else request.path)
         self.runner, self.request, self.arms, self.streams = runner, request, arms, streams
-        self.workload, self.budget = runner.workload, Budget(seconds)
+        self.workload, self.budget = runner.workload, JobBudget(seconds)
         self.paces: list[Pace] = []
         self.launches: list[dict[str, tuple[int, int]]] = []
         self.fidelities: list[Fidelity] = []

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from optim import Options
-from optim.measure.report import fidelity_cost, ratio
-from zerostream.compare.budget import plural
+from optim.measure.budget import plural
+from optim.measure.fidelity import Fidelity
+from optim.measure.report import fidelity_cost, ratio, snippet
 from zerostream.compare.report import Ablation, Arm, Comparison, Context, Report
-from zerostream.compare.verdicts import snippet
-from zerostream.core.fidelity import Fidelity
 
 ABSENT = "–"
 ARCHITECTURES = {

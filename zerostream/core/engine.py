@@ -11,9 +11,9 @@ from torch import Tensor
 
 from optim import Options, Tally
 from optim.measure import tally
+from optim.measure.fidelity import Fidelity, Score, token_fidelity
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Ending, Event, Status, Step
-from zerostream.core.fidelity import Fidelity, Score, token_fidelity
 
 
 @dataclass(frozen=True)

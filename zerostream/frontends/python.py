@@ -11,8 +11,8 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar,
 
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery
+from zerostream.core.handle import Handle
 from zerostream.core.receipt import Receipt
-from zerostream.serving.handle import Handle
 from zerostream.serving.packages import open_store
 from zerostream.serving.runner import DTYPES
 from zerostream.serving.service import QUEUE, Service, Switches

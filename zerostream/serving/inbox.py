@@ -12,7 +12,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from zerostream.serving.handle import Handle
+from zerostream.core.handle import Handle
 from zerostream.serving.jobs import Job
 
 POLL_SECONDS = 0.01

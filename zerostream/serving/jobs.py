@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from optim import Options
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
+from zerostream.pipelines.registry import PIPELINES
 from zerostream.serving.runner import Runner
 
 
@@ -32,7 +33,7 @@ class Job(Protocol):
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamJob:
     """Serve one request: yields a `Delivery` for each chunk, then the `Receipt`."""
 
     workload: str
@@ -45,3 +46,8 @@ class Stream:
     def run(self, runner: Runner) -> Generator[Any, None, None]:
         run = yield from runner.run(self.request, self.options)
         yield run.receipt
+
+
+def job_for(name: str, workload: Workload, request: Request, options: Options) -> Any:
+    """What serves `request`: a job of the workload's own, a pipeline, or one session."""
+    return workload.job(request, options) or PIPELINES.get(type(request), StreamJob)(name, request, options)

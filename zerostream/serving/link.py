@@ -17,8 +17,8 @@ from socket import MSG_WAITALL, socket
 from typing import Any
 
 from zerostream.core.errors import RunError, ZerostreamError
+from zerostream.core.handle import Handle
 from zerostream.core.workload import Workload
-from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Job
 from zerostream.serving.service import BaseService, Service
 

@@ -10,7 +10,7 @@ from contextvars import copy_context
 from typing import Any
 
 from zerostream.core.events import Step
-from zerostream.serving.handle import Handle
+from zerostream.core.handle import Handle
 
 GRACE_SECONDS = 1.0
 """How long a cancelled generator has to end by itself, with its receipt."""

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from zerostream.core.errors import RunError, ZerostreamError
+from zerostream.core.handle import Handle
 from zerostream.core.workload import Workload
-from zerostream.serving.handle import Handle
 from zerostream.serving.inbox import Inbox
 from zerostream.serving.jobs import Job
 from zerostream.serving.pump import pump

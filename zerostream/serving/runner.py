@@ -20,7 +20,7 @@ from zerostream.core.events import Chunk, Delivery, Ending, Event, Step
 from zerostream.core.receipt import Receipt, account, by_kind
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
-from zerostream.serving.pace import Pace
+from zerostream.serving.load import LoadMeter
 from zerostream.workloads.paths import BatchingEngine
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -97,7 +97,7 @@ class Runner:
     def __init__(self, workload: Workload, placement: Placement, store: Store) -> None:
         self.workload, self.placement, self.store = workload, placement, store
         self.on_setup: Callable[[str], None] | None = None
-        self.paces = defaultdict[Hashable, Pace](Pace)
+        self.paces = defaultdict[Hashable, LoadMeter](LoadMeter)
         """For each set of switches, and each path."""
         self._engines: Cache[None, Engine] = Cache("upload")
 

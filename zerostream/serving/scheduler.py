@@ -32,7 +32,7 @@ MAX_LOAD = 0.7
 """The share of its time that the scheduler promises to listeners. The rest is for starting streams, and for jitter."""
 ALWAYS_ADMITTED = 8
 """Streams of one model. A machine that cannot feed even these does better to share itself than to make them wait."""
-PATIENCE = 0.5
+REFUSAL_DELAY = 0.5
 """Seconds. A burst is not refused before the cost of a full batch is known."""
 STARTS = 16
 """Between two steps, so that a burst does not hold up those who are listening."""
@@ -111,7 +111,7 @@ class Scheduler:
                 continue
             if load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED and not task.background:
                 held[task.runner] += 1
-                waited = time.perf_counter() - task.arrived > PATIENCE and not task.delivered
+                waited = time.perf_counter() - task.arrived > REFUSAL_DELAY and not task.delivered
                 if waited and task.queue is not None and held[task.runner] > task.queue:
                     self.queued.remove(task)
                     task.handle.finish(Overloaded("The server is busy: more streams would run dry. Try again shortly."))

@@ -15,13 +15,13 @@ from typing import Any
 from optim import Options, Store
 from optim.cache import Cache
 from zerostream.core.errors import Overloaded, RequestError
+from zerostream.core.handle import Handle
 from zerostream.core.parameters import OPEN, describe
 from zerostream.core.requests import Request, as_request_error
 from zerostream.core.workload import Workload
 from zerostream.serving import scheduler
-from zerostream.serving.handle import Handle
 from zerostream.serving.inbox import Inbox
-from zerostream.serving.jobs import Job, Stream
+from zerostream.serving.jobs import Job, StreamJob, job_for
 from zerostream.serving.pump import pump
 from zerostream.serving.runner import Placement, Runner, default_options
 from zerostream.serving.tasks import READING_SECONDS, StreamTask, Task
@@ -65,7 +65,7 @@ class BaseService(ABC):
             with as_request_error():
                 options = default_options(served) if options is None else Options.parse(options)
         request = parameters if isinstance(parameters, Request) else _checked(served, parameters)
-        return served.job(request, options) or Stream(workload, request, options)
+        return job_for(workload, served, request, options)
 
     def start(self, job: Job) -> Handle:
         """Raises `Overloaded`, at once, if the workload's slots and queue are all taken."""
@@ -156,15 +156,8 @@ class Service(BaseService):
             return pump(conduct(inner, handle), handle, paced=True)
         workload = self._workload(job)
         runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
-        task = StreamTask if getattr(type(job), "run", None) is Stream.run else Task
+        task = StreamTask if getattr(type(job), "run", None) is StreamJob.run else Task
         scheduler.shared().add(task(job, runner, handle, self._slots(workload), self._background, self.queue))
-
-
-class Worker(Service):
-    """A service that refuses nobody."""
-
-    def __init__(self, workloads: Mapping[str, Workload], dtype: str | None = None, store: Store | None = None) -> None:
-        super().__init__(workloads, dtype, store, queue=None)
 
 
 def _checked(workload: Workload, given: Mapping[str, Any]) -> Request:

@@ -12,10 +12,10 @@ from typing import Any
 from optim import Tally
 from zerostream.core import clock
 from zerostream.core.events import Delivery, Ending, Status, Step
+from zerostream.core.handle import Handle
 from zerostream.core.receipt import Receipt
-from zerostream.serving.handle import Handle
-from zerostream.serving.jobs import Job, Stream
-from zerostream.serving.pace import Pace
+from zerostream.serving.jobs import Job, StreamJob
+from zerostream.serving.load import LoadMeter
 from zerostream.serving.runner import Run, Runner
 
 SETUP_MESSAGES = {
@@ -38,7 +38,7 @@ class Task:
     batch: Hashable | None = None
     width = 1
     """The most tasks of its batch that are stepped together."""
-    pace: Pace | None = None
+    pace: LoadMeter | None = None
     """Where it has a listener to keep fed."""
     resume_at = 0.0
     """It is not stepped before this time."""
@@ -118,7 +118,7 @@ def _announce(handle: Handle, kind: str) -> None:
 class StreamTask(Task):
     """One request, as a session of its engine."""
 
-    job: Stream
+    job: StreamJob
     deadline = 0.0
     """When its listener runs dry. Those who already have take turns, so a slow stream starves no other."""
 

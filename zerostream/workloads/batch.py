@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from optim import Decoder, Graphed, Options, Sampling, Tally
+from optim.batching.decoder import BatchedDecoder
 from optim.kernels.batched import DRAW
-from optim.layers.batched import BatchedDecoder
 from optim.measure import tally
 from zerostream.core.engine import Session
 from zerostream.core.errors import Overloaded

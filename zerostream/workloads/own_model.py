@@ -19,10 +19,10 @@ from torch import nn
 from optim import Accelerator, Options, Store, hardware
 from optim.accelerator.trial import Trial, attempt, seeded, watching
 from optim.clone import moved
+from optim.measure.fidelity import Fidelity
 from zerostream.core.engine import Engine, Trace
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Ending, Step
-from zerostream.core.fidelity import Fidelity
 from zerostream.core.parameters import Parameters, parameter, request_method, seed_parameter
 from zerostream.core.requests import Request, checked_count, checked_seed, checked_text
 from zerostream.core.workload import Workload

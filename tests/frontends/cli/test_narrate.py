@@ -21,7 +21,8 @@ import torch
 from tests.helpers import ROOT
 from tests.workloads.speech.recordings import AUSTEN
 from zerostream.frontends.cli import main
-from zerostream.workloads.speech.narration import request, takes
+from zerostream.pipelines.narration import takes
+from zerostream.workloads.speech import narration_request as request
 
 for module in ("av", "bs4", "mdit_py_plugins", "sentencex"):
     pytest.importorskip(module)
@@ -33,7 +34,7 @@ TINY = ["--model", "seeded-tiny", "--use", "none"]
 FRAMES = 3
 SHORT_SEGMENTS = """
 from zerostream.frontends.cli import main
-from zerostream.workloads.speech.narration import request
+from zerostream.workloads.speech import narration_request as request
 request.runaway_cap = lambda tokens, *rest: 2 + tokens
 raise SystemExit(main())
 """

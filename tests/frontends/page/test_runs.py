@@ -47,7 +47,7 @@ def test_a_run_is_read_from_any_message_and_only_with_its_id():
 def test_the_oldest_ended_runs_make_room_and_one_at_work_is_never_dropped(monkeypatch):
     monkeypatch.setattr(runs, "MAX_RUNS", 2)
     monkeypatch.setattr(runs, "MAX_BYTES", 1000)
-    store = runs.Runs()
+    store = runs.RunLogs()
     working, *ended = (started(store) for _ in range(4))
     for run in ended:
         store.append(run, {"type": "chunk", "text": "x" * 200})

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from optim import DecoderConfig, Sampling, kernels
+from optim.batching.decoder import BatchedDecoder
 from optim.kernels.batched import DRAW, reference
-from optim.layers.batched import BatchedDecoder
 from optim.layers.sampling import INVALID
 from optim.quantisation.weight_only import FP8Linear, Int8Linear, fp8, int8
 from tests.helpers import random_decoder, randomised, relative_error
 from tests.optim.kernels.harness import INTERPRETED, PLACES, interpreted
-from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
-from zerostream.workloads.speech.codec import Codec, CodecState
+from zerostream.workloads.speech.codec.batched import BatchedCodec, pack
+from zerostream.workloads.speech.codec.model import Codec, CodecState
 from zerostream.workloads.speech.config import CodecConfig
 
 pytest.importorskip("triton")

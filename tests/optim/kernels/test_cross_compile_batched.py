@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from optim import DecoderConfig, kernels
-from optim.layers.batched import BatchedDecoder
+from optim.batching.decoder import BatchedDecoder
 from optim.quantisation.weight_only import fp8, int8
 from tests.helpers import random_decoder
 from zerostream.workloads.batch import BUCKETS
-from zerostream.workloads.speech.batched_codec import BatchedCodec, pack
-from zerostream.workloads.speech.codec import Codec
+from zerostream.workloads.speech.codec.batched import BatchedCodec, pack
+from zerostream.workloads.speech.codec.model import Codec
 from zerostream.workloads.speech.config import CodecConfig
 
 triton = pytest.importorskip("triton")

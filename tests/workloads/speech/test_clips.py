@@ -6,7 +6,7 @@ import pytest
 
 from tests.workloads.speech.recordings import AUSTEN, save
 from zerostream.core.errors import RequestError
-from zerostream.workloads import recordings
+from zerostream.media import recordings
 from zerostream.workloads.speech.cloning.clip import read_clip
 
 pytest.importorskip("av")

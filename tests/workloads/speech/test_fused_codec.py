@@ -10,8 +10,8 @@ import torch
 from optim import Options, hardware
 from tests.helpers import fixed, run, runner_for, snr_db
 from zerostream.workloads.speech import Speech
-from zerostream.workloads.speech.codec import CodecState
-from zerostream.workloads.speech.fused_codec import FusedCodec, FusedState
+from zerostream.workloads.speech.codec.fused import FusedCodec, FusedState
+from zerostream.workloads.speech.codec.model import CodecState
 
 
 @pytest.fixture(scope="module")

@@ -11,12 +11,13 @@ from tests.helpers import published, run, runner_for
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Ending
 from zerostream.core.parameters import END, OPEN
+from zerostream.media.text import LONGEST_SEGMENT, tidy
 from zerostream.weights import seeded
-from zerostream.workloads.speech import Speech, incoming, script, workload
+from zerostream.workloads.speech import Speech, incoming, workload
+from zerostream.workloads.speech import text_feed as script
 from zerostream.workloads.speech.cloning.voice import Voice
 from zerostream.workloads.speech.incoming import IncomingText, split_as_it_comes
 from zerostream.workloads.speech.prompt import load_encoder
-from zerostream.workloads.speech.text import LONGEST_SEGMENT, tidy
 
 PARTS = [
     *("Hello", "don't", "Mr.", "world.", "Really?", "“Yes.”", "well-", "3.14", "1,000", "cafe\u0301", "a\u0316\u0301"),

@@ -8,10 +8,10 @@ from tests.helpers import run, runner_for
 from tests.oracle.cases import CASES, FIXTURES
 from tests.workloads.speech.recordings import AUSTEN, AUSTEN_WORDS
 from zerostream.frontends.cli import check, main
+from zerostream.media.text import tidy
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.cloning.clip import read_clip
-from zerostream.workloads.speech.text import tidy
 from zerostream.workloads.speech.transcription import transcribe, word_error_rate
 
 

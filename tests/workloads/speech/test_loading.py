@@ -13,9 +13,9 @@ from zerostream.core.errors import CheckpointError
 from zerostream.workloads.speech import Speech, loader
 from zerostream.workloads.speech.cloning import code_encoder
 from zerostream.workloads.speech.cloning.speaker_encoder import SpeakerEncoder
-from zerostream.workloads.speech.codec import UNUSED_TENSORS, Codec
+from zerostream.workloads.speech.codec.model import UNUSED_TENSORS, Codec
 from zerostream.workloads.speech.config import SEEDED
-from zerostream.workloads.speech.model import SpeechModel
+from zerostream.workloads.speech.model import SpeechNetwork
 from zerostream.workloads.speech.router import stand_in
 
 
@@ -38,7 +38,7 @@ def test_the_published_layout_and_its_seeded_stand_in_are_ours(model):
     for field in ("codec", "code_encoder", "ids", "speakers", "languages", "dialects", "takes_instructions", "mode"):
         assert getattr(config, field) == getattr(seeded, field)
     with torch.device("meta"):
-        modules = [(SpeechModel(each), folder, r"speaker_encoder\..*") for each in (config, seeded)]
+        modules = [(SpeechNetwork(each), folder, r"speaker_encoder\..*") for each in (config, seeded)]
         modules.append((Codec(config.codec), codec, UNUSED_TENSORS))
         modules.append((code_encoder.CodeEncoder(config.code_encoder), codec, code_encoder.UNUSED_TENSORS))
         if config.mode == "base":

@@ -10,12 +10,12 @@ import torch
 from tests.helpers import NONE, run, runner_for, snr_db
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Status
-from zerostream.serving.jobs import Stream
+from zerostream.media.text import LANGUAGE_CODES, LONGEST_SEGMENT, split, tidy
+from zerostream.serving.jobs import StreamJob
 from zerostream.workloads.speech import Speech
-from zerostream.workloads.speech.codec import CodecState
+from zerostream.workloads.speech.codec.model import CodecState
 from zerostream.workloads.speech.request import CAPACITY
 from zerostream.workloads.speech.router import Router
-from zerostream.workloads.speech.text import LANGUAGE_CODES, LONGEST_SEGMENT, split, tidy
 
 pytest.importorskip("sentencex")
 
@@ -102,7 +102,7 @@ def test_segments_make_one_stream_that_reports_its_progress_and_every_cut(device
     speech = Speech("seeded-tiny")
     runner, request = runner_for(speech, device), three_short_segments(speech)
     runner.engine.loop.audio_or_end = runner.engine.loop.audio_only
-    said = [event.message for event in Stream("", request, tuned).run(runner) if isinstance(event, Status)]
+    said = [event.message for event in StreamJob("", request, tuned).run(runner) if isinstance(event, Status)]
     assert said == [f"Speaking segment {number} of 3…" for number in (1, 2, 3)]
 
     result, codec = run(runner, request, tuned), speech.networks.codec

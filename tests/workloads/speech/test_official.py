@@ -10,7 +10,7 @@ import torch
 from tests.helpers import NONE, ROOT, run, runner_for, snr_db
 from tests.oracle.cases import CASES, FIXTURES, FRAMES, VOICE_CASES, clip, full_size_cases
 from zerostream.workloads.speech import Speech
-from zerostream.workloads.speech.codec import CodecState
+from zerostream.workloads.speech.codec.model import CodecState
 
 
 def check(speech, case, frames, stored, name, stride):

@@ -9,7 +9,7 @@ import torch
 from tests.helpers import NONE, fixed, run, runner_for, snr_db
 from zerostream.core.errors import RunError
 from zerostream.workloads.speech import Speech
-from zerostream.workloads.speech.codec import CodecState
+from zerostream.workloads.speech.codec.model import CodecState
 from zerostream.workloads.speech.frames import Frame
 from zerostream.workloads.speech.request import RAMP
 

@@ -13,11 +13,11 @@ from optim import Options
 from tests.helpers import ALL, NONE, Result, fixed, run, runner_for, snr_db
 from tests.oracle.cases import clip
 from zerostream.core.errors import RequestError
-from zerostream.serving.jobs import Stream
-from zerostream.serving.service import Worker
+from zerostream.serving.jobs import StreamJob
+from zerostream.serving.service import Service
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech.cloning.voice import Voice, read_voice
-from zerostream.workloads.speech.codec import CodecState
+from zerostream.workloads.speech.codec.model import CodecState
 from zerostream.workloads.speech.loader import FAMILY
 from zerostream.workloads.speech.router import Router
 from zerostream.workloads.speech.spec import SpeechSpec
@@ -135,12 +135,12 @@ def test_nothing_that_was_asked_for_is_dropped(saved, given, cause):
 def test_each_model_is_loaded_on_first_use_and_all_share_one_codec(saved):
     router, _ = SpeechSpec().for_app("seeded-tiny")
     assert [speech.loaded for speech in router.offered()] == [True, False, False]
-    worker = Worker({"speech": router})
+    worker = Service({"speech": router})
     for speech, given in zip(router.offered(), [{}, {"instruct": "Low."}, {"voice": saved}], strict=True):
         request = router.request("Hi.", max_frames=2, **given)
         assert speech.loaded
         assert worker.runners.peek(speech) is None
-        assert Result.of(worker.run(Stream("speech", request, NONE))).receipt.model == speech.model
+        assert Result.of(worker.run(StreamJob("speech", request, NONE))).receipt.model == speech.model
     assert len({speech.networks.codec for speech in router.offered()}) == 1
     assert len({runner.engine.vocoder.codec for runner in worker.runners.values()}) == 1
 

@@ -10,8 +10,8 @@ import zerostream
 from tests.workloads.speech.recordings import AUSTEN, save
 from zerostream.core.errors import RequestError
 from zerostream.frontends.cli import main
+from zerostream.media.subtitles import TranscriptSegment
 from zerostream.workloads.transcription import Transcription, workload
-from zerostream.workloads.transcription.subtitles import Segment
 
 av = pytest.importorskip("av")
 
@@ -26,7 +26,7 @@ def test_ffmpeg_reads_the_subtitles_with_the_receipts_times(model, format):
     stream = model.stream(AUSTEN, format=format)
     written, segments = model.join(stream), stream.receipt.details["segments"]
     segments.append({"number": 99, "start": 3599.5, "end": 3661.02, "text": " two\n\nlines"})
-    written += Segment(**segments[-1]).written(format)
+    written += TranscriptSegment(**segments[-1]).written(format)
     with av.open(io.BytesIO(written.encode())) as container:
         assert container.format.name == {"srt": "srt", "vtt": "webvtt"}[format]
         cues = [(packet.pts, bytes(packet).decode()) for packet in container.demux() if packet.size]
@@ -36,7 +36,7 @@ def test_ffmpeg_reads_the_subtitles_with_the_receipts_times(model, format):
 
 
 def test_words_stay_text_in_webvtt():
-    assert Segment(1, 0, 1, "<b> --> &").written("vtt").splitlines()[1] == "&lt;b&gt; --&gt; &amp;"
+    assert TranscriptSegment(1, 0, 1, "<b> --> &").written("vtt").splitlines()[1] == "&lt;b&gt; --&gt; &amp;"
 
 
 def test_the_command_prints_the_text_or_the_receipt(capsys):

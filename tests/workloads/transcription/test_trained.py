@@ -16,8 +16,8 @@ from tests.workloads.speech.recordings import AUSTEN, AUSTEN_WORDS, save
 from tests.workloads.text.folders import edit
 from zerostream.compare import Compare
 from zerostream.core.errors import CheckpointError, RequestError
+from zerostream.media.recordings import read_recording
 from zerostream.serving.service import Service
-from zerostream.workloads.recordings import read_recording
 from zerostream.workloads.transcription import Transcription
 from zerostream.workloads.transcription.parameters import TranscriptionParameters
 

@@ -10,8 +10,8 @@ from optim import Options, Store
 from tests.helpers import relative_error
 from zerostream.workloads.video import loader
 from zerostream.workloads.video.config import SIGMAS, TINY
-from zerostream.workloads.video.denoiser import Context
-from zerostream.workloads.video.model import VideoModel
+from zerostream.workloads.video.denoiser import Conditioning
+from zerostream.workloads.video.model import VideoNetwork
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -92,7 +92,7 @@ def test_single_passes_match_diffusers_through_evictions(sets, span, picture, sw
     config = replace(TINY, picture=picture)
     oracles, path = [stock() for _ in range(sets)], tmp_path / "model.pt"
     torch.save({"generator_ema": {k: v for role, one in enumerate(oracles) for k, v in wan_names(one, role)}}, path)
-    model = VideoModel(*loader.weight_sets(loader.read_generator(path), TINY, path)).float()
+    model = VideoNetwork(*loader.weight_sets(loader.read_generator(path), TINY, path)).float()
     windows = [Windowed(oracles[0].rope, span, config) for _ in range(TINY.layers)]
     for oracle in oracles:
         for block, window in zip(oracle.blocks, windows, strict=True):
@@ -101,7 +101,7 @@ def test_single_passes_match_diffusers_through_evictions(sets, span, picture, sw
     def expected(oracle, latent, time):
         return oracle(latent.transpose(0, 1)[None], torch.tensor([time]), text[None]).sample[0].transpose(0, 1)
 
-    context, text = Context(model, Store(), picture=picture), torch.randn(TINY.text_tokens, TINY.text_width)
+    context, text = Conditioning(model, Store(), picture=picture), torch.randn(TINY.text_tokens, TINY.text_width)
     text[picture[1] // 8 if sets == 2 else len(text) :] = 0  # padding, which the fused layer takes as one key
     context.prompt(text)
     denoiser = context.denoiser(Options.parse(switches))

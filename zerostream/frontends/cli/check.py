@@ -12,7 +12,7 @@ import torch
 from optim import Options, Store
 from zerostream.core.errors import RequestError, ZerostreamError
 from zerostream.core.events import Delivery
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 from zerostream.serving.runner import DTYPES, Placement, Runner
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.config import PRESET
@@ -78,7 +78,7 @@ def _known_values(speech: Speech, runner: Runner, known: Known) -> Iterator[Find
 def _speak(speech: Speech, runner: Runner, name: str, options: Options) -> Iterator[Finding]:
     request = speech.request(SENTENCE, language="english", max_frames=MAX_FRAMES, seed=0)
     with torch.no_grad():
-        *events, receipt = Stream(speech.name, request, options).run(runner)
+        *events, receipt = StreamJob(speech.name, request, options).run(runner)
     skipped = "".join(f"; skipped {switch}: {why}" for switch, why in receipt.skipped.items())
     detail = f"{receipt.steps} frames, stop: {receipt.stop_reason}{skipped}"
     yield Finding(receipt.stop_reason == "end_token", f"speech, {name}", detail)

@@ -11,8 +11,8 @@ from pathlib import Path
 from zerostream.core.events import Chunk
 from zerostream.core.outputs import check_outputs, check_suffix, is_device, model_folders, replacing, write_file
 from zerostream.core.workload import Workload
+from zerostream.media import audio_files
 from zerostream.workloads.registry import WORKLOADS
-from zerostream.workloads.speech.narration import audio_files
 
 OUTPUTS = ("out", "report", "subtitles")
 

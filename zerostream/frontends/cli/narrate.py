@@ -24,17 +24,18 @@ from zerostream.core.progress import say
 from zerostream.core.receipt import Receipt
 from zerostream.frontends.cli.files import check_files
 from zerostream.frontends.cli.running import results
-from zerostream.serving.jobs import Stream
+from zerostream.media import audio_files
+from zerostream.media.direction import read_cast
+from zerostream.media.script import Script, plain_script
+from zerostream.pipelines.narration import mixing
+from zerostream.pipelines.narration.pipeline import Narration
+from zerostream.pipelines.narration.takes import Takes
+from zerostream.serving.jobs import job_for
 from zerostream.serving.packages import open_store
 from zerostream.serving.runner import Placement, default_options
 from zerostream.serving.service import Service
 from zerostream.workloads.speech.audio import AudioChunk
-from zerostream.workloads.speech.narration import audio_files, mixing
-from zerostream.workloads.speech.narration.direction import read_cast
-from zerostream.workloads.speech.narration.jobs import Narration
-from zerostream.workloads.speech.narration.request import NarrationRequest, script_for
-from zerostream.workloads.speech.narration.script import Script, plain_script
-from zerostream.workloads.speech.narration.takes import Takes
+from zerostream.workloads.speech.narration_request import NarrationRequest, script_for
 from zerostream.workloads.speech.parameters import DEFAULT_SPEAKER, SpeechParameters
 from zerostream.workloads.speech.router import AUTO, Router
 
@@ -78,7 +79,7 @@ def speak(args: Namespace) -> tuple[Router, Receipt] | None:
     if isinstance(request, NarrationRequest) and not streamed:
         return router, _record(router, request, options, args)
 
-    job: Any = router.job(request, options) or Stream(router.name, request, options)
+    job = job_for(router.name, router, request, options)
     events: Any = _narrated(router, job, args) if isinstance(job, Narration) else results(router, job, args)
     with writing(args.out), closing(events), _destination(args.out) as add:
         for event in events:

@@ -17,7 +17,7 @@ from zerostream.frontends.cli import narrate
 from zerostream.frontends.cli.files import save
 from zerostream.frontends.cli.flags import Add, use_flag, workload_command
 from zerostream.frontends.cli.running import prepare, results
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import job_for
 from zerostream.serving.runner import default_options
 from zerostream.workloads.registry import WORKLOADS
 
@@ -52,7 +52,7 @@ def _run(args: Namespace) -> tuple[Workload, Receipt]:
     options, receipts = args.use or default_options(workload), list[Receipt]()
 
     def chunks() -> Iterator[Chunk]:
-        job = workload.job(request, options) or Stream(args.workload, request, options)
+        job = job_for(args.workload, workload, request, options)
         for event in results(workload, job, args):
             if isinstance(event, Delivery):
                 yield event.chunk

@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from optim.measure.budget import DEFAULT_SECONDS
 from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs, report
-from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import ALL, applicable
 from zerostream.compare.tables import markdown
 from zerostream.core.spec import WorkloadSpec

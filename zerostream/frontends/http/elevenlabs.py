@@ -54,7 +54,7 @@ class Utterance:
 
 
 @dataclass
-class Context:
+class SpeechContext:
     name: str | None
     parameters: dict[str, Any]
     speed: float
@@ -111,7 +111,7 @@ class MultiStream(Socket):
             self.idle_seconds = min(self._number("inactivity_timeout") or 1, self.idle_seconds)
         self.sentences = self.query.get("auto_mode", "").lower() == "true"
         """Each message is promised to end a sentence."""
-        self.contexts: dict[str | None, Context] = {}
+        self.contexts: dict[str | None, SpeechContext] = {}
         self._failed: dict[str | None, None] = {}
         self._about: str | None = None
 
@@ -156,16 +156,16 @@ class MultiStream(Socket):
                     context.close()
         self._about = None
 
-    def _open(self, name: str | None, message: Fields) -> Context:
+    def _open(self, name: str | None, message: Fields) -> SpeechContext:
         self.admit()
         message.refuse({"pronunciation_dictionary_locators": ([],)})
         parameters = {**self.parameters, **self.call.own("speech", message)}
         parameters["instruct"] = message.take("instructions", str)
-        self.contexts[name] = context = Context(name, parameters, take_speed(message.inner("voice_settings")))
+        self.contexts[name] = context = SpeechContext(name, parameters, take_speed(message.inner("voice_settings")))
         self.spawn(self._speak(context))
         return context
 
-    async def _speak(self, context: Context) -> None:
+    async def _speak(self, context: SpeechContext) -> None:
         try:
             sound = await Sound(*self.format, speed=context.speed).open()
             while (utterance := await context.queue.get()) and not context.cancelled:
@@ -178,7 +178,7 @@ class MultiStream(Socket):
         del self.contexts[context.name]
         await self.send({"isFinal": True, "contextId": context.name})
 
-    async def _utter(self, context: Context, utterance: Utterance, sound: Sound) -> None:
+    async def _utter(self, context: SpeechContext, utterance: Utterance, sound: Sound) -> None:
         text = utterance.text if utterance.whole else OPEN
         context.run = utterance.run = run = await self.call.start("speech", {**context.parameters, "text": text})
         if context.cancelled:
@@ -195,7 +195,7 @@ class MultiStream(Socket):
             about = {"alignment": timed, "normalizedAlignment": timed, "receipt": run.receipt.to_json()}
             await self.send({"audio": None, "contextId": context.name, **about})
 
-    async def _audio(self, context: Context, audio: bytes) -> None:
+    async def _audio(self, context: SpeechContext, audio: bytes) -> None:
         if audio and not context.cancelled:
             await self.send({"audio": as_base64(audio), "contextId": context.name})
 

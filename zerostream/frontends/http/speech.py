@@ -11,20 +11,20 @@ from zerostream.frontends.http.call import Call, Run
 from zerostream.frontends.http.errors import invalid
 from zerostream.frontends.http.fields import Fields
 from zerostream.frontends.http.wire import EVENT_STREAM, as_base64, event
+from zerostream.media.encoders import FASTEST, SLOWEST, AudioEncoder
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.config import SAMPLE_RATE
-from zerostream.workloads.speech.encoders import FASTEST, SLOWEST, Encoder
 
 FORMATS = ("mp3", "opus", "aac", "flac", "wav", "pcm")
 
 
 class Sound:
-    """An `Encoder` for the event loop: FFmpeg works on a thread from the pool, and plain pcm takes none."""
+    """An `AudioEncoder` for the event loop: FFmpeg works on a thread from the pool, and plain pcm takes none."""
 
-    encoder: Encoder
+    encoder: AudioEncoder
 
     def __init__(self, format: str, rate: int = SAMPLE_RATE, bit_rate: int | None = None, speed: float = 1) -> None:
-        self._create = partial(Encoder, format, rate, bit_rate=bit_rate, speed=speed)
+        self._create = partial(AudioEncoder, format, rate, bit_rate=bit_rate, speed=speed)
         self._plain = (format, rate, speed) == ("pcm", SAMPLE_RATE, 1)
 
     async def open(self) -> Sound:

@@ -13,8 +13,8 @@ import gradio as gr
 from gradio.utils import get_function_description
 
 from optim import CHOICES
+from optim.measure.budget import DEFAULT_SECONDS
 from zerostream.compare import Ablate, Ablation, Compare
-from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
 from zerostream.compare.study import check_batches
 from zerostream.core.errors import RequestError
@@ -28,7 +28,7 @@ from zerostream.frontends.page.speech_api import uploaded
 from zerostream.frontends.page.streaming import messages
 from zerostream.frontends.page.study_panels import MAX_BUDGET
 from zerostream.frontends.page.tab import Tab
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 from zerostream.serving.remote import as_service
 from zerostream.serving.runner import default_options
 
@@ -77,7 +77,7 @@ def build(tab: Tab, gpu: Gpu) -> None:
     ) -> Ablate:
         return Ablate(name, request, applicable(switches(use), workload), exhaustive, _budget(budget), at_once(streams))
 
-    def whole(job: Stream) -> Iterator[tuple[Any, dict[str, Any]]]:
+    def whole(job: StreamJob) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Returns the whole output and the receipt."""
         *happened, receipt = events(service, job, caller_left())
         output: Any = workload.join([event.chunk for event in happened if isinstance(event, Delivery)])
@@ -86,7 +86,7 @@ def build(tab: Tab, gpu: Gpu) -> None:
             output = gr.FileData(path=served(output, file), orig_name=file).model_dump()
         yield output, receipt.to_json()
 
-    def stream(job: Stream) -> Iterator[dict[str, Any]]:
+    def stream(job: StreamJob) -> Iterator[dict[str, Any]]:
         """Yields messages of type status, chunk and, last, receipt."""
         yield from messages(tab, service, job)
 

@@ -19,8 +19,8 @@ from gradio.context import LocalContext
 
 from zerostream.core.errors import RunError, ZerostreamError
 from zerostream.core.events import Step
+from zerostream.core.handle import Handle
 from zerostream.frontends.page.refusals import cause
-from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Job
 from zerostream.serving.remote import Failure
 from zerostream.serving.remote import GpuCall as GpuCall

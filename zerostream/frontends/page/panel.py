@@ -13,13 +13,13 @@ from typing import Any
 import gradio as gr
 
 from optim import Options
+from zerostream.core.handle import Handle
 from zerostream.core.requests import as_request_error
 from zerostream.frontends.page import runs
 from zerostream.frontends.page.gpu_call import watched
 from zerostream.frontends.page.refusals import cause
-from zerostream.frontends.page.runs import Message, Run
+from zerostream.frontends.page.runs import Message, RunLog
 from zerostream.frontends.page.tab import asset
-from zerostream.serving.handle import Handle
 from zerostream.serving.jobs import Job
 from zerostream.serving.service import BaseService
 
@@ -80,7 +80,7 @@ def wire(panel: gr.HTML, inputs: Iterable[Any], service: BaseService, plan: Call
     started.failure(None, js=tell, **private)
 
 
-def _serve(store: runs.Runs, run: Run, plan: Plan, handle: Handle) -> None:
+def _serve(store: runs.RunLogs, run: RunLog, plan: Plan, handle: Handle) -> None:
     ending = {"outcome": "done"}
 
     def leaving() -> bool:

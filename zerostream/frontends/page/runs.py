@@ -39,7 +39,7 @@ HEARTBEAT_SECONDS = 3.0
 BATCH_BYTES = 1_000_000
 
 
-class Run:
+class RunLog:
     def __init__(self) -> None:
         self.id, self.opened = secrets.token_urlsafe(16), time.monotonic()
         self.started = self.stopped = self.over = False
@@ -103,19 +103,19 @@ class Run:
                 wake()
 
 
-class Runs:
+class RunLogs:
     def __init__(self) -> None:
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, RunLog] = {}
         self._lock = threading.Lock()
 
-    def open(self) -> Run:
-        run = Run()
+    def open(self) -> RunLog:
+        run = RunLog()
         with self._lock:
             self._runs[run.id] = run
         self.prune()
         return run
 
-    def claim(self, key: object) -> Run | None:
+    def claim(self, key: object) -> RunLog | None:
         """The run, for the one event that may start it."""
         with self._lock:
             run = self._runs.get(str(key))
@@ -124,7 +124,7 @@ class Runs:
             run.started = True
             return run
 
-    def append(self, run: Run, message: Message) -> None:
+    def append(self, run: RunLog, message: Message) -> None:
         run.write(message)
         if self._size() > MAX_BYTES:
             self.prune()
@@ -154,7 +154,7 @@ class Runs:
     def _size(self) -> int:
         return sum(run.size for run in list(self._runs.values()))
 
-    def _find(self, request: Request) -> Run:
+    def _find(self, request: Request) -> RunLog:
         if (run := self._runs.get(request.path_params["id"])) is None:
             raise HTTPException(404)
         return run
@@ -194,7 +194,7 @@ class Runs:
         return Response(run.download(run.messages()), headers=_PRIVATE, media_type="application/octet-stream")
 
 
-def of_page() -> Runs:
+def of_page() -> RunLogs:
     """The runs of the page that is being built. Their routes join its app when that starts."""
     page: Any = Context.root_block
     if not hasattr(page, "runs"):
@@ -202,7 +202,7 @@ def of_page() -> Runs:
         async def add_routes() -> None:
             page.app.router.routes[:0] = page.runs.routes()
 
-        page.runs = Runs()
+        page.runs = RunLogs()
         page.extra_startup_events.append(add_routes)
     return page.runs
 
@@ -213,7 +213,7 @@ _PRIVATE = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 class _Following(StreamingResponse):
     """A run's messages from the one numbered `first`, as they come."""
 
-    def __init__(self, run: Run, first: int) -> None:
+    def __init__(self, run: RunLog, first: int) -> None:
         self._run, self._news = run, asyncio.Event()
         super().__init__(self._events(first), headers=_PRIVATE, media_type="text/event-stream")
 

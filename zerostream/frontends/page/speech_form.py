@@ -13,12 +13,12 @@ from zerostream.frontends.page import refusals
 from zerostream.frontends.page.files import served
 from zerostream.frontends.page.speech_api import VOICE_FILE, recording
 from zerostream.frontends.page.tab import Fields, examples
+from zerostream.media.documents import READERS
+from zerostream.media.text import MAX_CHARACTERS, checked_words, read_text
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.cloning.clip import MAX_SECONDS, MIN_SECONDS, read_clip
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET
-from zerostream.workloads.speech.documents import READERS
 from zerostream.workloads.speech.router import Router
-from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, read_text
 
 MODES = {PRESET: "Preset", DESIGN: "Design", CLONE: "Clone"}
 RECORDED, SAVED = "A recording", "A saved voice"

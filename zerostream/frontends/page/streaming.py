@@ -12,18 +12,18 @@ from weakref import WeakValueDictionary
 
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Delivery, Status
+from zerostream.core.handle import Handle
 from zerostream.core.receipt import Receipt
 from zerostream.frontends.page.gpu_call import Gpu, caller_left, events
 from zerostream.frontends.page.tab import Tab
-from zerostream.serving.handle import Handle
-from zerostream.serving.jobs import Stream
+from zerostream.serving.jobs import StreamJob
 
 MIN_INTERVAL = 0.05
 """Seconds. Tokens come faster than they are worth sending, so those that come closer than this are sent together."""
 _STEERED: WeakValueDictionary[str, Handle] = WeakValueDictionary()
 
 
-def messages(tab: Tab, gpu: Gpu, job: Stream) -> Iterator[dict[str, Any]]:
+def messages(tab: Tab, gpu: Gpu, job: StreamJob) -> Iterator[dict[str, Any]]:
     """Messages of `type` status, chunk and, last, receipt. If it can be steered, the first has the id of the `run`."""
     run = secrets.token_urlsafe(16)
     keep = partial(_STEERED.__setitem__, run) if tab.steerable(job.request) else None

@@ -10,8 +10,8 @@ from typing import Any
 import gradio as gr
 
 from optim import CHOICES, SWITCHES
+from optim.measure.budget import DEFAULT_SECONDS
 from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs
-from zerostream.compare.budget import DEFAULT_SECONDS
 from zerostream.compare.jobs import applicable
 from zerostream.core.events import Status
 from zerostream.core.requests import Request

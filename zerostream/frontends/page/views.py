@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from optim import Options
+from optim.measure.report import snippet
 from zerostream.compare import Ablation, Comparison, charts
 from zerostream.compare.tables import (
     CPU_CAVEAT,
@@ -24,7 +25,6 @@ from zerostream.compare.tables import (
     provenance,
     tables,
 )
-from zerostream.compare.verdicts import snippet
 from zerostream.core.workload import Workload
 
 PHONE_CHART = 360

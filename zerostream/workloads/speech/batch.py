@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Options, kernels
-from optim.layers.batched import BatchedDecoder
+from optim.batching.decoder import BatchedDecoder
 from optim.layers.sampling import INVALID
 from zerostream.core.errors import RunError
 from zerostream.core.events import Ending
@@ -27,29 +27,29 @@ from zerostream.workloads.batch import (
     upload,
 )
 from zerostream.workloads.readback import NOT_FINITE, Readback
-from zerostream.workloads.speech.batched_codec import BatchedCodec
-from zerostream.workloads.speech.batched_vocoder import MAX_FRAMES, BatchedVocoder, Track
-from zerostream.workloads.speech.codec import Codec
+from zerostream.workloads.speech.codec.batched import BatchedCodec
+from zerostream.workloads.speech.codec.batched_vocoder import MAX_FRAMES, BatchedVocoder, Track
+from zerostream.workloads.speech.codec.model import Codec
 from zerostream.workloads.speech.config import CODEBOOKS
-from zerostream.workloads.speech.model import SpeechModel
+from zerostream.workloads.speech.model import SpeechNetwork
 from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
-from zerostream.workloads.speech.script import Script
+from zerostream.workloads.speech.text_feed import TextFeed
 
 if TYPE_CHECKING:
     from zerostream.workloads.speech.engine import SpeechEngine
 
 TEXT_BLOCK = 256
 """Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
-FEW = 32
+MAX_AWAITED_STREAMS = 32
 """With up to this many streams the host has time to wait for the talker, so that newcomers can catch the next step."""
-CROWD = 192
+MAX_STREAMS_FOR_LONE_FRAME = 192
 """With more, a lone first frame might run out before the next chunk comes, so it is sent together with that."""
 
 
 class Tables:
     """What the batches of one engine share, whatever their switches."""
 
-    def __init__(self, model: SpeechModel, codec: Codec) -> None:
+    def __init__(self, model: SpeechNetwork, codec: Codec) -> None:
         self.model, table = model, model.first_table
         self.codec = BatchedCodec(
             codec, torch.float16 if table.is_cuda and table.element_size() == 2 else torch.float32
@@ -73,7 +73,7 @@ class BatchedSpeech(BatchedSession):
 
     def __init__(self, batch: SpeechBatch, request: SpeechRequest, options: Options) -> None:
         super().__init__(batch, request, options)
-        self.script, voice = Script(request, batch.engine.encode), request.voice
+        self.script, voice = TextFeed(request, batch.engine.encode), request.voice
         self.track = Track(self, batch.vocoder, voice.codes if voice else None)
         self.voiced: Tensor | None = None
         """The sound side of what is left of `prompt`, where that has more than ids."""
@@ -157,7 +157,7 @@ class SpeechBatch(Batch[BatchedSpeech]):
 
     samplers = 2
 
-    def __init__(self, engine: SpeechEngine, model: SpeechModel, tables: Tables, options: Options) -> None:
+    def __init__(self, engine: SpeechEngine, model: SpeechNetwork, tables: Tables, options: Options) -> None:
         super().__init__(model.talker, CAPACITY, options)
         self.engine, self.model, self.tables, ids, codec = engine, model, tables, engine.config.ids, tables.codec
         self.vocoder, self.own_bytes = BatchedVocoder(self, codec, engine.seeded), codec.new_state().nbytes
@@ -225,11 +225,11 @@ class SpeechBatch(Batch[BatchedSpeech]):
             self._drawn = drawn, firsts, Readback(codes)
         self._read_frames()
         self.vocoder.launch([session.track for session in sessions if session.track.due and not session.ended])
-        if step and len(drawn) <= FEW:
+        if step and len(drawn) <= MAX_AWAITED_STREAMS:
             self._read_firsts()
             if traced is not None and drawn[0].script.made > len(traced):
                 traced.append((codes[0], first_logits[0][:1], rest_logits[0][0]))
-        self.vocoder.collect(wait=not step, crowded=len(sessions) > CROWD)
+        self.vocoder.collect(wait=not step, crowded=len(sessions) > MAX_STREAMS_FOR_LONE_FRAME)
 
     def leave(self, session: BatchedSpeech) -> None:
         super().leave(session)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from optim import DecoderConfig, Sampling
+from zerostream.media.encoders import SAMPLE_RATE as SAMPLE_RATE
 
-SAMPLE_RATE = 24_000
 FRAME_SAMPLES = 1920
 CODEBOOKS = 16
 

@@ -14,23 +14,23 @@ from torch import Tensor
 from optim import Options, Store
 from optim.cache import Cache
 from optim.measure import tally
+from optim.measure.fidelity import Fidelity, Score, token_fidelity
 from zerostream.core.engine import Session, Trace
 from zerostream.core.errors import CheckpointError
-from zerostream.core.fidelity import Fidelity, Score, token_fidelity
 from zerostream.weights.checkpoints import placed
 from zerostream.workloads.paths import BatchingEngine
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.batch import BatchedSpeech, SpeechBatch, Tables
+from zerostream.workloads.speech.codec.vocoder import Vocoder
 from zerostream.workloads.speech.config import SpeechConfig
 from zerostream.workloads.speech.frames import Frame, FrameLoop
 from zerostream.workloads.speech.loader import Networks
-from zerostream.workloads.speech.model import SpeechModel
+from zerostream.workloads.speech.model import SpeechNetwork
 from zerostream.workloads.speech.prompt import Encoder, Prompt
 from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
-from zerostream.workloads.speech.script import Script
-from zerostream.workloads.speech.session import SpeechSession
-from zerostream.workloads.speech.vocoder import Vocoder
+from zerostream.workloads.speech.single import SpeechSession
+from zerostream.workloads.speech.text_feed import TextFeed
 
 
 @dataclass
@@ -74,7 +74,7 @@ class SpeechEngine(BatchingEngine):
         self._shared_tables()  # so that they count as used
         return BatchedSpeech(batch, request, options)
 
-    def new_batch(self, model: SpeechModel, options: Options) -> SpeechBatch:
+    def new_batch(self, model: SpeechNetwork, options: Options) -> SpeechBatch:
         return SpeechBatch(self, model, self._shared_tables(), options)
 
     def _shared_tables(self) -> Tables:
@@ -85,13 +85,13 @@ class SpeechEngine(BatchingEngine):
         request: SpeechRequest,
         options: Options,
         forced: Tensor | None = None,
-        progress: Script | Progress | None = None,
+        progress: TextFeed | Progress | None = None,
     ) -> Generator[Any, None, None]:
         """Each segment's frames up to its end token or cap, and `max_steps` in all. `forced` [steps, 16] dictates them.
 
         While it waits for text, it yields None.
         """
-        voice, script = request.voice, progress if isinstance(progress, Script) else Script(request)
+        voice, script = request.voice, progress if isinstance(progress, TextFeed) else TextFeed(request)
         embedding = self.upload(voice.embedding) if voice else None
         reference = self.upload(voice.codes) if voice and voice.codes is not None else None
         while not script.over:

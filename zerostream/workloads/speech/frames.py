@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from optim import Graphed, Options, Sampling, Store, Variants
+from optim.accelerator.prefill import Prefill
 from optim.layers.sampling import FORCING, draw_noise, forcing_noise
-from zerostream.workloads.prefill import Prefill
 from zerostream.workloads.readback import Readback
 from zerostream.workloads.speech.config import CODEBOOKS, SpeechConfig
-from zerostream.workloads.speech.model import SpeechModel
+from zerostream.workloads.speech.model import SpeechNetwork
 from zerostream.workloads.speech.request import CAPACITY
-from zerostream.workloads.speech.script import MIN_FRAMES, Script
+from zerostream.workloads.speech.text_feed import MIN_FRAMES, TextFeed
 from zerostream.workloads.workspace import Workspace
 
 
@@ -27,7 +27,7 @@ class Frame:
 
 
 class FrameLoop:
-    def __init__(self, config: SpeechConfig, model: SpeechModel, store: Store) -> None:
+    def __init__(self, config: SpeechConfig, model: SpeechNetwork, store: Store) -> None:
         self.config, self.model, self.device = config, model, model.first_table.device
         self.variants = Variants(model, store)
         self.talker_cache = model.talker.new_cache(CAPACITY)
@@ -44,7 +44,10 @@ class FrameLoop:
         """What the talker adds to the next frame that it is fed: a token of text, or padding."""
         self._workspace = Workspace(self.talker_cache, self.predictor_cache, self.seen, self.text_row)
         # The variant is an argument, so each gets its own graph.
-        self._talk, self._predict = Graphed(self.talk, "steady_graph"), Graphed(SpeechModel.predict, "predictor_graph")
+        self._talk, self._predict = (
+            Graphed(self.talk, "steady_graph"),
+            Graphed(SpeechNetwork.predict, "predictor_graph"),
+        )
 
     def frames(
         self,
@@ -56,7 +59,7 @@ class FrameLoop:
         *,
         may_end: bool = True,
         forced: Tensor | None = None,
-        script: Script | None = None,
+        script: TextFeed | None = None,
     ) -> Generator[Frame, None, None]:
         """Frames after the prompt `rows` [T, H], up to the end token or `steps`. `forced` [steps, 16] dictates them.
 
@@ -98,7 +101,7 @@ class FrameLoop:
                 yield Frame(codes, first_logits, rest_logits)
 
     def talk(
-        self, model: SpeechModel, codes: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
+        self, model: SpeechNetwork, codes: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Feed the talker a frame; returns its hidden state, and the next frame's first code and logits."""
         row = model.lookup.sum(model.first_table, model.rest_tables, codes) + self.text_row
@@ -106,7 +109,7 @@ class FrameLoop:
         return hidden, *self._draw_first(model, hidden, noise, settings, allowed)
 
     def _draw_first(
-        self, model: SpeechModel, hidden: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
+        self, model: SpeechNetwork, hidden: Tensor, noise: Tensor, settings: Tensor, allowed: Tensor
     ) -> tuple[Tensor, Tensor]:
         logits, sampler = model.first_head(hidden), model.first_sampler
         first = sampler(sampler.apply_penalties(logits, self.seen, allowed, settings), noise, settings)

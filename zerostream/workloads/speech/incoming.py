@@ -7,8 +7,8 @@ import unicodedata
 
 from zerostream.core.errors import RequestError
 from zerostream.core.requests import check_size, checked_text
+from zerostream.media.text import LONGEST_SEGMENT, MAX_CHARACTERS, MAX_FILE_BYTES, USUAL_SEGMENT, tidy
 from zerostream.workloads.speech.prompt import Encoder
-from zerostream.workloads.speech.text import LONGEST_SEGMENT, MAX_CHARACTERS, MAX_FILE_BYTES, USUAL_SEGMENT, tidy
 
 # A segment ends at the first of these places that lies past its size in bytes. None looks further ahead than the next
 # word's first letter, so no later text can move it. A short word before a full stop is often an abbreviation.

@@ -13,10 +13,10 @@ from zerostream.weights.checkpoints import Weights, fill, read_json, reading
 from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.code_encoder import CodeEncoder
 from zerostream.workloads.speech.cloning.speaker_encoder import SpeakerEncoder
-from zerostream.workloads.speech.codec import Codec
+from zerostream.workloads.speech.codec.model import Codec
+from zerostream.workloads.speech.codec.shared import Codecs, SharedCodec
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET, CodecConfig, SpeechConfig
-from zerostream.workloads.speech.model import SpeechModel
-from zerostream.workloads.speech.shared_codec import Codecs, SharedCodec
+from zerostream.workloads.speech.model import SpeechNetwork
 
 FAMILY = "Qwen/Qwen3-TTS-12Hz-"
 REVISIONS = {
@@ -31,7 +31,7 @@ CODEC_FOLDER = "speech_tokenizer"
 
 @dataclass(frozen=True)
 class Networks:
-    model: SpeechModel
+    model: SpeechNetwork
     shared: SharedCodec
     weights: str
     encoders: tuple[SpeakerEncoder, CodeEncoder] | None
@@ -66,7 +66,7 @@ def read_config(folder: Path) -> SpeechConfig:
 
 def load_networks(config: SpeechConfig, source: Source | None, codecs: Codecs) -> Networks:
     with torch.device("meta"):
-        model, speaker = SpeechModel(config), SpeakerEncoder(config.speaker_encoder)
+        model, speaker = SpeechNetwork(config), SpeakerEncoder(config.speaker_encoder)
     clones = config.mode == CLONE
     if source is None:
         for module in (model, speaker) if clones else (model,):

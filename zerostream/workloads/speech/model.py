@@ -23,7 +23,7 @@ PUBLISHED_NAMES = {
 }
 
 
-class SpeechModel(nn.Module):
+class SpeechNetwork(nn.Module):
     """Tables are read by indexing, which tolerates the sampler's INVALID token where `nn.Embedding` would not."""
 
     stays_on_host = ("text_table",)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from zerostream.core.parameters import Parameters, parameter, path_parameter, sampling_parameter, seed_parameter
+from zerostream.media.documents import READERS
+from zerostream.media.text import MAX_CHARACTERS
 from zerostream.workloads.speech.cloning.clip import FORMATS, MAX_SECONDS, MIN_SECONDS
 from zerostream.workloads.speech.cloning.voice import Voice
 from zerostream.workloads.speech.config import LANGUAGES, SPEAKERS
-from zerostream.workloads.speech.documents import READERS
-from zerostream.workloads.speech.text import MAX_CHARACTERS
 
 DEFAULT_SPEAKER = "aiden"
 RECORDING = f"a recording of {MIN_SECONDS} to {MAX_SECONDS} seconds: {FORMATS}"

@@ -14,14 +14,16 @@ from optim import Options, Store
 from zerostream.core.engine import Engine
 from zerostream.core.errors import DownloadError, RequestError
 from zerostream.core.parameters import OPEN
+from zerostream.media.documents import MAX_DOCUMENT_CHARACTERS
+from zerostream.media.script import Script, plain_script
+from zerostream.media.text import MAX_CHARACTERS, checked_words, split
 from zerostream.workloads.speech.cloning.clip import read_clip
 from zerostream.workloads.speech.cloning.voice import MAX_TRANSCRIPT_CHARACTERS, Voice, read_voice
+from zerostream.workloads.speech.codec.shared import Codecs
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET, SEEDED, SpeechConfig
-from zerostream.workloads.speech.documents import MAX_DOCUMENT_CHARACTERS
 from zerostream.workloads.speech.incoming import split_as_it_comes
 from zerostream.workloads.speech.loader import FAMILY, REVISIONS
-from zerostream.workloads.speech.narration.jobs import Narration, Paced
-from zerostream.workloads.speech.narration.request import (
+from zerostream.workloads.speech.narration_request import (
     NarrationRequest,
     PacedRequest,
     converted,
@@ -29,11 +31,8 @@ from zerostream.workloads.speech.narration.request import (
     read_roles,
     script_for,
 )
-from zerostream.workloads.speech.narration.script import Script, plain_script
 from zerostream.workloads.speech.parameters import SpeechParameters
 from zerostream.workloads.speech.request import MAX_INSTRUCTION_CHARACTERS, SpeechRequest, checked_name
-from zerostream.workloads.speech.shared_codec import Codecs
-from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, split
 from zerostream.workloads.speech.workload import Speech, SpeechWorkload
 
 AUTO = "auto"
@@ -145,11 +144,6 @@ class Router(SpeechWorkload):
             texts = split_as_it_comes(words) if given.stream_text else split(words, language_of(given))
             return plain_script(texts, given.speed)
         return script
-
-    def job(self, request: SpeechRequest, options: Options) -> Narration | Paced | None:
-        if isinstance(request, NarrationRequest):
-            return Narration(self.name, request, options)
-        return Paced(self.name, request, options) if isinstance(request, PacedRequest) else None
 
     def _check_voice(self, given: SpeechParameters) -> SpeechRequest:
         text, reference, reference_text, voice = given.text, given.reference, given.reference_text, given.voice

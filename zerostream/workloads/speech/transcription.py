@@ -11,9 +11,9 @@ import torch
 from optim import Options, Store
 from optim.cache import Cache
 from zerostream.core.errors import CheckpointError, DownloadError, RequestError
+from zerostream.media.text import LANGUAGE_CODES
 from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.clip import Samples, resample
-from zerostream.workloads.speech.text import LANGUAGE_CODES
 from zerostream.workloads.transcription import DEFAULT_MODEL, Transcription, loader
 from zerostream.workloads.transcription.engine import TranscriptionEngine
 from zerostream.workloads.transcription.parameters import TranscriptionParameters

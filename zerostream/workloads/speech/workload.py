@@ -18,11 +18,13 @@ from zerostream.core.errors import RequestError
 from zerostream.core.parameters import OPEN, request_method, sampling_of
 from zerostream.core.requests import checked_count, checked_sampling, checked_seed
 from zerostream.core.workload import Workload
+from zerostream.media.text import MAX_CHARACTERS, checked_words, split
 from zerostream.weights import seeded
 from zerostream.weights.hub import Source
 from zerostream.workloads.speech import audio, loader
 from zerostream.workloads.speech.cloning.clip import Samples
 from zerostream.workloads.speech.cloning.voice import MAX_TRANSCRIPT_CHARACTERS, Voice
+from zerostream.workloads.speech.codec.shared import Codecs
 from zerostream.workloads.speech.config import CLONE, CODEBOOKS, DESIGN, FRAME_SAMPLES, PRESET, SAMPLE_RATE, SEEDED
 from zerostream.workloads.speech.engine import SpeechEngine
 from zerostream.workloads.speech.incoming import split_as_it_comes
@@ -38,8 +40,6 @@ from zerostream.workloads.speech.request import (
     checked_name,
     runaway_cap,
 )
-from zerostream.workloads.speech.shared_codec import Codecs
-from zerostream.workloads.speech.text import MAX_CHARACTERS, checked_words, split
 
 DEFAULT_MODEL = f"{loader.FAMILY}0.6B-CustomVoice"
 MAX_OPEN_FRAMES = 10**6

@@ -14,7 +14,7 @@ from zerostream.core.errors import RunError
 from zerostream.core.events import Ending
 from zerostream.workloads.batch import FIRST_ROOM, SLOTS, Batch, BatchedSession, places, upload
 from zerostream.workloads.readback import NOT_FINITE, Readback
-from zerostream.workloads.text.model import TextConfig, TextModel
+from zerostream.workloads.text.model import TextConfig, TextNetwork
 from zerostream.workloads.text.reply import Reply, TextChunk
 
 
@@ -50,7 +50,7 @@ class BatchedReply(BatchedSession):
 class TextBatch(Batch[BatchedReply]):
     """Each step is queued before the last one's tokens are read, so that the GPU never waits for the host."""
 
-    def __init__(self, config: TextConfig, model: TextModel, options: Options) -> None:
+    def __init__(self, config: TextConfig, model: TextNetwork, options: Options) -> None:
         super().__init__(model.decoder, config.capacity, options)
         self.table, self.head = model.table, model.table if model.head is None else model.head
         self.own_bytes = config.vocabulary

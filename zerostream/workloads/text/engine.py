@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from optim import Graphed, Options, Store, Variants
+from optim.accelerator.prefill import Prefill
 from optim.layers.sampling import FORCING, draw_noise, forcing_noise
 from zerostream.core.engine import Session, Steps, Trace
 from zerostream.core.events import Ending
 from zerostream.workloads.paths import BatchingEngine
-from zerostream.workloads.prefill import Prefill
 from zerostream.workloads.readback import Readback, one_ahead
 from zerostream.workloads.text.batch import BatchedReply, TextBatch
 from zerostream.workloads.text.chat import Chat
-from zerostream.workloads.text.model import TextConfig, TextModel
+from zerostream.workloads.text.model import TextConfig, TextNetwork
 from zerostream.workloads.text.reply import Reply, TextRequest
 from zerostream.workloads.text.reply import TextChunk as TextChunk
 from zerostream.workloads.workspace import Workspace
@@ -43,7 +43,7 @@ class TextSession(Session):
 class TextEngine(BatchingEngine):
     repeatable = True
 
-    def __init__(self, config: TextConfig, model: TextModel, chat: Chat, store: Store) -> None:
+    def __init__(self, config: TextConfig, model: TextNetwork, chat: Chat, store: Store) -> None:
         self.config, self.model, self.chat, self.device = config, model, chat, model.table.device
         self.variants = Variants(model, store)
         self.cache = model.decoder.new_cache(config.capacity)
@@ -60,7 +60,7 @@ class TextEngine(BatchingEngine):
     def open_batched(self, batch: TextBatch, request: TextRequest, options: Options) -> BatchedReply:
         return BatchedReply(batch, Reply(request, self.chat, self.config.end_tokens), options)
 
-    def new_batch(self, model: TextModel, options: Options) -> TextBatch:
+    def new_batch(self, model: TextNetwork, options: Options) -> TextBatch:
         return TextBatch(self.config, model, options)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,16 +95,16 @@ class TextEngine(BatchingEngine):
                     token, logits = step(model, token, noise, settings)
                 yield token, logits
 
-    def next_token(self, model: TextModel, token: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    def next_token(self, model: TextNetwork, token: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         return self._draw(model, model.decoder.step(model.lookup(model.table, token), self.cache), noise, settings)
 
-    def _draw(self, model: TextModel, hidden: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    def _draw(self, model: TextNetwork, hidden: Tensor, noise: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         logits = model.logits(hidden)
         token = model.sampler(model.sampler.apply_penalties(logits, self.seen, self.bias, settings), noise, settings)
         self.seen.index_fill_(0, token, True)
         return token, logits
 
-    def _begin(self, model: TextModel, request: TextRequest, options: Options) -> Tensor:
+    def _begin(self, model: TextNetwork, request: TextRequest, options: Options) -> Tensor:
         prompt = torch.tensor(request.prompt, device=self.device)
         self.seen.zero_().index_fill_(0, prompt, True)
         self.bias[list(self.config.end_tokens)] = -torch.inf if request.fixed_length else 0.0

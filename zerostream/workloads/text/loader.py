@@ -15,7 +15,7 @@ from zerostream.weights import generation, seeded
 from zerostream.weights.checkpoints import Weights, fill, read_json, reading
 from zerostream.weights.hub import Source
 from zerostream.workloads.text.chat import TemplateChat
-from zerostream.workloads.text.model import MAX_CAPACITY, TextConfig, TextModel
+from zerostream.workloads.text.model import MAX_CAPACITY, TextConfig, TextNetwork
 from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS
 
 REVISIONS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
@@ -95,13 +95,13 @@ def read_config(folder: Path) -> TextConfig:
         )
 
 
-def load_network(config: TextConfig, source: Source | None) -> tuple[TextModel, str]:
+def load_network(config: TextConfig, source: Source | None) -> tuple[TextNetwork, str]:
     """The model, and whether its weights are `trained` or `seeded`."""
     weights = Weights(source.fetch(["model*.safetensors", "model.safetensors.index.json"])) if source else None
     if weights and config.tied and weights.differ("lm_head.weight", "model.embed_tokens.weight"):
         config = replace(config, tied=False)  # a fine-tune that trained its head, which transformers then keeps
     with torch.device("meta"):
-        model = TextModel(config)
+        model = TextNetwork(config)
     if weights is None:
         return fill(model, model.checkpoint_layout(), seeded.tensor), "seeded"
     return weights.fill(model, model.checkpoint_layout(), UNUSED_TENSORS), "seeded" if weights.seeded else "trained"

@@ -33,7 +33,7 @@ SEEDED = {
 }
 
 
-class TextModel(nn.Module):
+class TextNetwork(nn.Module):
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
         shape = (config.vocabulary, config.decoder.width)

@@ -19,7 +19,7 @@ from zerostream.weights.hub import Source
 from zerostream.workloads.text import loader
 from zerostream.workloads.text.chat import Chat, SeededChat
 from zerostream.workloads.text.engine import TextChunk, TextEngine, TextRequest
-from zerostream.workloads.text.model import SEEDED, TextModel
+from zerostream.workloads.text.model import SEEDED, TextNetwork
 from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
 from zerostream.workloads.text.parameters import MAX_CHARACTERS as MAX_CHARACTERS
 from zerostream.workloads.text.parameters import TextParameters, checked_conversation, checked_stop
@@ -76,7 +76,7 @@ class Text(Workload):
         )
 
     @cached_property
-    def network(self) -> tuple[TextModel, str]:
+    def network(self) -> tuple[TextNetwork, str]:
         return loader.load_network(self.config, self.source)
 
     def load(self) -> None:

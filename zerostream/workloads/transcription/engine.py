@@ -13,13 +13,13 @@ from torch import Tensor
 
 from optim import Graphed, Options, Store, Variants, int8
 from optim.layers.sampling import draw_noise
+from optim.measure.fidelity import Score
 from zerostream.core.engine import Engine, Session, Steps, Trace
 from zerostream.core.events import Ending, Step
-from zerostream.core.fidelity import Score
+from zerostream.media.subtitles import HEADERS
 from zerostream.workloads.readback import Readback, one_ahead
 from zerostream.workloads.transcription.fused import fuse
 from zerostream.workloads.transcription.model import TextDecoder, Whisper
-from zerostream.workloads.transcription.subtitles import HEADERS
 from zerostream.workloads.transcription.timestamps import TimestampRules
 from zerostream.workloads.transcription.transcript import (
     WINDOW_FRAMES,

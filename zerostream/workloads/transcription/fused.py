@@ -15,10 +15,10 @@ from optim.clone import clone
 from optim.fusion.verify import noise, verify
 from optim.measure import tally
 from optim.quantisation.weight_only import operands
-from zerostream.workloads.transcription.model import Layer, TextDecoder, attend_audio
+from zerostream.workloads.transcription.model import TextDecoder, WhisperLayer, attend_audio
 
 
-class FusedLayer(Layer):
+class FusedWhisperLayer(WhisperLayer):
     def __init__(self, layer: nn.Module) -> None:
         nn.Module.__init__(self)
         self._modules.update(layer._modules)
@@ -36,10 +36,10 @@ class FusedLayer(Layer):
         return run.matvec(inner, *operands(self.down), residual=x)
 
 
-class FusedDecoder(TextDecoder):
+class FusedTextDecoder(TextDecoder):
     def __init__(self, decoder: TextDecoder) -> None:
         vars(self).update(vars(clone(decoder)))
-        self.layers = nn.ModuleList(map(FusedLayer, self.layers))
+        self.layers = nn.ModuleList(map(FusedWhisperLayer, self.layers))
 
     def through_layers(self, x: Tensor, cache: KVCache, audio: Tensor) -> Tensor:
         for layer, *state in zip(self.layers, cache.keys, cache.values, audio, strict=True):
@@ -55,7 +55,7 @@ def fuse(decoder: TextDecoder) -> TextDecoder:
     """Raises `Unavailable` if the kernels cannot run here, or do not give the original's logits."""
     if reason := hardware.kernel_obstacle(decoder.table.device):
         raise hardware.Unavailable(reason)
-    fused, config, logits = FusedDecoder(decoder), decoder.config, []
+    fused, config, logits = FusedTextDecoder(decoder), decoder.config, []
     audio = noise(config.layers, 2, config.heads, 16, config.head_dim).to(decoder.table)
     with tally.aside():
         for form in (decoder, fused):

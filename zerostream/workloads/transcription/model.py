@@ -19,7 +19,7 @@ from optim import DecoderConfig, KVCache
 from optim.layers.decoder import PREFILL_BACKENDS, RMSNorm, attend_cached
 
 
-class Layer(nn.Module):
+class WhisperLayer(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         own, cross = stock.self_attn, stock.encoder_attn
@@ -54,7 +54,7 @@ class TextDecoder(nn.Module):
         width, heads = config.d_model, config.decoder_attention_heads
         self.config = DecoderConfig(config.decoder_layers, width, config.decoder_ffn_dim, heads, heads, width // heads)
         self.table, self.positions = decoder.embed_tokens.weight, decoder.embed_positions.weight
-        self.layers = nn.ModuleList(map(Layer, decoder.layers))
+        self.layers = nn.ModuleList(map(WhisperLayer, decoder.layers))
         self.norm = decoder.layer_norm
         self.head = None if config.tie_word_embeddings else stock.proj_out.weight
 

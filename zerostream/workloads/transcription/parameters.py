@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerostream.core.parameters import Parameters, parameter, seed_parameter
-from zerostream.workloads.recordings import FORMATS
-from zerostream.workloads.transcription import subtitles
+from zerostream.media import subtitles
+from zerostream.media.recordings import FORMATS
 
 MAX_MINUTES = 30
 MAX_PROMPT_CHARACTERS, MAX_REFERENCE_CHARACTERS = 2000, 50_000

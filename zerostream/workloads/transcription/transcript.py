@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from zerostream.core.events import Chunk
 from zerostream.core.requests import Request
-from zerostream.workloads.transcription.subtitles import Segment
+from zerostream.media.subtitles import TranscriptSegment
 from zerostream.workloads.transcription.vocabulary import Vocabulary
 
 SAMPLE_RATE, FRAMES_PER_SECOND, WINDOW_FRAMES = 16_000, 100, 3000
@@ -47,7 +47,7 @@ class TranscriptChunk(Chunk):
 
     text: str = ""
     """The chunks' texts join to the transcript, in the request's format."""
-    segment: Segment | None = None
+    segment: TranscriptSegment | None = None
     cut: bool = False
     """The token limit ended the transcript here."""
 
@@ -57,7 +57,7 @@ class Transcript:
 
     def __init__(self, request: TranscriptionRequest, vocabulary: Vocabulary) -> None:
         self.request, self.vocabulary, self.language = request, vocabulary, request.language
-        self.segments: list[Segment] = []
+        self.segments: list[TranscriptSegment] = []
         self.steps = 0
         self._seek = 0
         self._tokens: list[int] = []
@@ -120,5 +120,5 @@ class Transcript:
         if not text.strip():
             return TranscriptChunk(steps)
         start, stop = (min(frame, self.request.frames) / FRAMES_PER_SECOND for frame in (self._frame(opening), end))
-        self.segments.append(segment := Segment(len(self.segments) + 1, start, stop, text))
+        self.segments.append(segment := TranscriptSegment(len(self.segments) + 1, start, stop, text))
         return TranscriptChunk(steps, segment.written(self.request.format), segment)

@@ -15,9 +15,9 @@ from zerostream.core.errors import RequestError
 from zerostream.core.parameters import request_method
 from zerostream.core.requests import checked_seed, checked_text
 from zerostream.core.workload import Workload
+from zerostream.media.recordings import Samples, read_recording
 from zerostream.weights.checkpoints import placed
 from zerostream.weights.hub import Source
-from zerostream.workloads.recordings import Samples, read_recording
 from zerostream.workloads.transcription import loader
 from zerostream.workloads.transcription.engine import TranscriptionEngine
 from zerostream.workloads.transcription.error_rate import word_error_rate

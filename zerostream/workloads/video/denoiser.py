@@ -12,15 +12,15 @@ from optim.cache import Cache
 from zerostream.workloads.video.config import SIGMAS
 from zerostream.workloads.video.fused import variants
 from zerostream.workloads.video.memory import Forms
-from zerostream.workloads.video.model import VideoModel
+from zerostream.workloads.video.model import VideoNetwork
 from zerostream.workloads.video.window import Window
 
 
-class Context:
+class Conditioning:
     """All that a session's passes read besides their latent. It stays in place, so its graphs serve the next too."""
 
     def __init__(
-        self, model: VideoModel, store: Store, forms: Forms | None = None, picture: tuple[int, int] | None = None
+        self, model: VideoNetwork, store: Store, forms: Forms | None = None, picture: tuple[int, int] | None = None
     ) -> None:
         config, like = replace(model.config, picture=picture or model.config.picture), model.denoiser.modulation
         self.variants = forms or variants(model, store)
@@ -28,10 +28,10 @@ class Context:
         self.texts = like.new_zeros(2, config.layers, 2, config.heads, config.text_tokens, config.head_size)
         self.generator = torch.Generator(like.device)
         self.times = torch.tensor([1000 * sigma for sigma in SIGMAS], device=like.device)
-        self._denoisers: Cache[tuple[VideoModel, bool], Denoiser] = Cache("transform")
+        self._denoisers: Cache[tuple[VideoNetwork, bool], Denoiser] = Cache("transform")
 
     @property
-    def model(self) -> VideoModel:
+    def model(self) -> VideoNetwork:
         return self.variants[Options()]
 
     def prompt(self, encoded: Tensor, options: Options | None = None) -> None:
@@ -62,7 +62,7 @@ class Context:
 class Denoiser:
     """They run eagerly while the window grows. Once it is full their shapes are fixed, and each is one graph."""
 
-    def __init__(self, context: Context, model: VideoModel, graphs: bool) -> None:
+    def __init__(self, context: Conditioning, model: VideoNetwork, graphs: bool) -> None:
         window = context.window
         self.window, self.times = window, context.times
         denoisers_text, writers_text = context.texts

@@ -17,17 +17,17 @@ from torch import Tensor, nn
 from optim import Options, Store, Variants
 from optim.cache import Cache
 from optim.measure import tally
+from optim.measure.fidelity import Fidelity, picture_fidelity
 from zerostream.core.engine import Engine, Session, Trace
 from zerostream.core.events import Chunk
-from zerostream.core.fidelity import Fidelity, picture_fidelity
 from zerostream.workloads.readback import Readback
 from zerostream.workloads.video import memory
 from zerostream.workloads.video.config import FULL, MISSING_FRAMES, SIGMAS, SIZES, WINDOW_BLOCKS
 from zerostream.workloads.video.decoders import State, Taehv
-from zerostream.workloads.video.denoiser import Context
+from zerostream.workloads.video.denoiser import Conditioning
 from zerostream.workloads.video.fused_taehv import fuse_taehv
 from zerostream.workloads.video.request import VideoRequest
-from zerostream.workloads.video.session import Block as Block
+from zerostream.workloads.video.session import LatentBlock as LatentBlock
 from zerostream.workloads.video.session import VideoChunk as VideoChunk
 from zerostream.workloads.video.session import VideoSession
 from zerostream.workloads.video.timeline import Timeline
@@ -55,12 +55,12 @@ class VideoEngine(Engine):
         self.slots = 1 if self.lean else SLOTS
         self.forms = memory.Forms(partial(parts.model, device, dtype), device, store, self.lean)
         self._placed: Cache[str, Any] = Cache("upload")
-        self._contexts: Cache[Slot, Context] = Cache("upload")
+        self._contexts: Cache[Slot, Conditioning] = Cache("upload")
         self._recent: list[Slot] = []
         self._taken: set[Slot] = set()
 
     @property
-    def context(self) -> Context:
+    def context(self) -> Conditioning:
         """The one that the next request of the model's own size would get."""
         with self._slot(None, Options()) as (context, _):
             return context
@@ -74,7 +74,7 @@ class VideoEngine(Engine):
 
     def blocks(
         self, request: VideoRequest, options: Options, timeline: Timeline | None = None
-    ) -> Generator[Block | Chunk | None, None, None]:
+    ) -> Generator[LatentBlock | Chunk | None, None, None]:
         """Queue the work. Yields each block, and None after each pass so that the caller can look up."""
         with self._slot(request.picture, options) as (context, options):
             denoiser, decode = context.denoiser(options), self._decoder(request.decoder, options)
@@ -97,7 +97,7 @@ class VideoEngine(Engine):
                 pictures = decode(latent, state)
                 if index and cue and cue.cut:  # hold the scene's first picture, so that the timeline keeps its times
                     pictures = torch.cat((pictures[:1].expand(MISSING_FRAMES, -1, -1, -1), pictures))
-                yield Block(latent, pictures)
+                yield LatentBlock(latent, pictures)
                 if index + 1 < request.max_steps:
                     if not timeline.cuts_at(index + 1):
                         denoiser.commit(latent)
@@ -133,7 +133,7 @@ class VideoEngine(Engine):
         return picture_fidelity(reference.outputs, candidate.outputs, reference.pictures, candidate.pictures)
 
     @contextmanager
-    def _slot(self, picture: tuple[int, int] | None, options: Options) -> Iterator[tuple[Context, Options]]:
+    def _slot(self, picture: tuple[int, int] | None, options: Options) -> Iterator[tuple[Conditioning, Options]]:
         """A free context for pictures of this size, and the switches that run at that size."""
         picture = height, width = picture or self.config.picture
         if options.aoti and picture != self.config.picture and f"{width}x{height}" not in SIZES:
@@ -150,7 +150,7 @@ class VideoEngine(Engine):
         self._taken.add(slot)
         try:
             model = self.forms[options]
-            yield self._contexts.get(slot, lambda: Context(model, self.store, self.forms, picture)), options
+            yield self._contexts.get(slot, lambda: Conditioning(model, self.store, self.forms, picture)), options
         finally:
             self._taken.remove(slot)
 

@@ -25,7 +25,7 @@ from zerostream.workloads.video.model import (
     SHIFT,
     Layers,
     Transformer,
-    VideoModel,
+    VideoNetwork,
 )
 from zerostream.workloads.video.window import Window
 
@@ -33,7 +33,7 @@ TOLERANCE = 0.1
 """The relative error, in what a layer adds, at which its fused form is refused. FP8 rounding accounts for half."""
 
 
-def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
+def variants(model: VideoNetwork, store: Store) -> Variants[VideoNetwork]:
     return Variants(
         model,
         store,
@@ -45,11 +45,11 @@ def variants(model: VideoModel, store: Store) -> Variants[VideoModel]:
     )
 
 
-def quantise(model: VideoModel) -> VideoModel:
+def quantise(model: VideoNetwork) -> VideoNetwork:
     return w8a8(model, lambda name, _: ".layers." in name)
 
 
-def fuse(model: VideoModel) -> VideoModel:
+def fuse(model: VideoNetwork) -> VideoNetwork:
     """A clone with one kernel between each two matrix products. Apply it after `fp8` and before `aoti`."""
     if reason := hardware.kernel_obstacle(hardware.device_of(model)):
         raise hardware.Unavailable(reason)
@@ -57,7 +57,7 @@ def fuse(model: VideoModel) -> VideoModel:
     return clone(model, lambda _, part: FusedLayers(part.before, part.after) if type(part) is Layers else None)
 
 
-def attend_in_fp8(model: VideoModel) -> VideoModel:
+def attend_in_fp8(model: VideoNetwork) -> VideoNetwork:
     """Self-attention lies between the compiled modules, so this can come last and needs no package."""
     if reason := hardware.fp8_obstacle(hardware.device_of(model)):
         raise hardware.Unavailable(reason)

@@ -29,7 +29,7 @@ from zerostream.weights.checkpoints import (
 from zerostream.weights.hub import Source
 from zerostream.workloads.video.config import FULL, VideoConfig
 from zerostream.workloads.video.decoders import Taehv, WanVae
-from zerostream.workloads.video.model import Transformer, VideoModel
+from zerostream.workloads.video.model import Transformer, VideoNetwork
 from zerostream.workloads.video.settings import read_config
 from zerostream.workloads.video.weights import empty_text_encoder
 
@@ -77,8 +77,8 @@ class CheckpointWeights:
         for part in ("_tokenizer", "_model", "_taehv", "_vae", "_text_encoder"):
             getattr(self, part)
 
-    def model(self, device: torch.device, dtype: torch.dtype) -> VideoModel:
-        return VideoModel(*(placed(weights, device, dtype) for weights in self._model))
+    def model(self, device: torch.device, dtype: torch.dtype) -> VideoNetwork:
+        return VideoNetwork(*(placed(weights, device, dtype) for weights in self._model))
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         return placed(self._text_encoder, device, dtype)

@@ -14,7 +14,7 @@ from optim.cache import Cache
 from optim.clone import clone
 from zerostream.weights.checkpoints import placed
 from zerostream.workloads.video.fused import quantise, variants
-from zerostream.workloads.video.model import VideoModel
+from zerostream.workloads.video.model import VideoNetwork
 
 ROOMY_BYTES = 30e9
 """What the full-size model needs with everything resident, and a margin."""
@@ -32,11 +32,11 @@ def available_bytes(device: torch.device) -> float:
 class Forms:
     """`Variants` of a model that is placed when first needed. If `lean`, the FP8 ones do not keep the originals."""
 
-    def __init__(self, place: Callable[[], VideoModel], device: torch.device, store: Store, lean: bool) -> None:
+    def __init__(self, place: Callable[[], VideoNetwork], device: torch.device, store: Store, lean: bool) -> None:
         self.place, self.device, self.store, self.lean = place, device, store, lean
-        self._bases: Cache[bool, Variants[VideoModel]] = Cache("upload")
+        self._bases: Cache[bool, Variants[VideoNetwork]] = Cache("upload")
 
-    def __getitem__(self, options: Options) -> VideoModel:
+    def __getitem__(self, options: Options) -> VideoNetwork:
         if self.lean and options.fp8 and not hardware.fp8_obstacle(self.device):
             return self._bases.get(True, lambda: variants(quantise(self.place()), self.store))[
                 replace(options, fp8=False)

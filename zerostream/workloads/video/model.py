@@ -152,7 +152,7 @@ class Transformer(nn.Module):
         return embedded, modulations
 
 
-class VideoModel(nn.Module):
+class VideoNetwork(nn.Module):
     """The denoiser, and the writer that runs the clean pass. They share a window.
 
     SGF+ trains a writer of its own, and keeps its 12 frames at adjacent positions. SGF has one weight set, and lets

@@ -17,7 +17,7 @@ FRAGMENTED = {"movflags": "empty_moov+default_base_moof+frag_every_frame+skip_tr
 SMPTE_170M = 6
 
 
-class Encoder:
+class Mp4Encoder:
     """The pieces that `add` returns make one file when joined."""
 
     def __init__(self, height: int, width: int) -> None:

@@ -34,7 +34,7 @@ class VideoChunk(Chunk):
     """The next piece of a fragmented MP4."""
 
 
-class Block:
+class LatentBlock:
     """A block's pictures, on their way to the host."""
 
     def __init__(self, latent: Tensor, pictures: Tensor) -> None:
@@ -74,16 +74,16 @@ class VideoSession(Session):
             if self.request.steady:
                 yield from self._overlapped(work, lambda pictures, last: b"")
             else:
-                with closing(mp4.Encoder(*self.picture)) as encoder:
+                with closing(mp4.Mp4Encoder(*self.picture)) as encoder:
                     yield from self._overlapped(work, encoder.add)
         return self.ending("length")
 
     def _overlapped(
-        self, work: Iterator[Block | Chunk | None], encode: Callable[[Any, bool], bytes]
+        self, work: Iterator[LatentBlock | Chunk | None], encode: Callable[[Any, bool], bytes]
     ) -> Iterator[Step | Chunk | None]:
         """A second thread waits for each block and encodes it, while this one keeps the GPU's queue full."""
 
-        def finish(block: Block, last: bool) -> VideoChunk:
+        def finish(block: LatentBlock, last: bool) -> VideoChunk:
             pictures = block.wait().numpy()
             return VideoChunk(1, len(pictures), encode(pictures, last))
 
@@ -100,7 +100,7 @@ class VideoSession(Session):
                     yield from deliver(chunk)
                     if self.request.live:
                         self._pace(chunk)
-                if isinstance(event, Block):
+                if isinstance(event, LatentBlock):
                     pending = thread.submit(finish, event, self.made + 1 == self.request.max_steps)
                 elif event:
                     yield from deliver(event)

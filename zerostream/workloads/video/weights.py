@@ -10,7 +10,7 @@ from torch import nn
 from zerostream.weights import seeded
 from zerostream.workloads.video.config import FULL, VideoConfig
 from zerostream.workloads.video.decoders import Taehv, WanVae
-from zerostream.workloads.video.model import Transformer, VideoModel
+from zerostream.workloads.video.model import Transformer, VideoNetwork
 
 END_TOKEN = 1
 UMT5_XXL = {"vocab_size": 256_384, "d_model": 4096, "d_kv": 64, "d_ff": 10_240, "num_layers": 24, "num_heads": 64}
@@ -26,7 +26,7 @@ class VideoWeights(Protocol):
     def load(self) -> None:
         """Do on the host all that can be done there."""
 
-    def model(self, device: torch.device, dtype: torch.dtype) -> VideoModel: ...
+    def model(self, device: torch.device, dtype: torch.dtype) -> VideoNetwork: ...
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module: ...
 
@@ -59,11 +59,11 @@ class SeededWeights:
     def load(self) -> None:
         empty_text_encoder(self.umt5)  # importing transformers takes seconds, which should not be GPU time
 
-    def model(self, device: torch.device, dtype: torch.dtype) -> VideoModel:
+    def model(self, device: torch.device, dtype: torch.dtype) -> VideoNetwork:
         sets = (
             seeded.on_device(lambda: Transformer(self.config), role, device, dtype) for role in ("denoiser", "writer")
         )
-        return VideoModel(*sets)
+        return VideoNetwork(*sets)
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         return seeded.on_device(lambda: empty_text_encoder(self.umt5), "text", device, dtype)

@@ -84,7 +84,7 @@ function panel(view) {
     if (asked && !asked.stopped && !asked.restored) return;
     if (clicks > 1 && latest && !latest.over && !latest.stopped) return; // a double click must not cost quota twice
     asked?.discard();
-    const run = (asked = new Run(receive));
+    const run = (asked = new RunReader(receive));
     run.state = view.state?.();
     view.press?.();
     alert(null);
@@ -117,7 +117,7 @@ function panel(view) {
 
   window.addEventListener("pagehide", () => [asked, latest].forEach((run) => run?.stop()));
   if (remember("run")) {
-    asked = Object.assign(new Run(receive), remember("run"), { restored: true });
+    asked = Object.assign(new RunReader(receive), remember("run"), { restored: true });
     asked.follow();
   }
 }

@@ -25,7 +25,7 @@ async function* linesOf(response, heard) {
   }
 }
 
-class Run {
+class RunReader {
   id = null;
   stopped = false;
   over = false;

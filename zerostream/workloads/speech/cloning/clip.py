@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from zerostream.core.errors import RequestError
-from zerostream.workloads.recordings import FORMATS, PADDING_SECONDS, Samples, read_recording
+from zerostream.media.recordings import FORMATS, PADDING_SECONDS, Samples, read_recording
 from zerostream.workloads.speech.config import SAMPLE_RATE
 
 __all__ = ["FORMATS", "MAX_SECONDS", "MIN_SECONDS", "PADDING_SECONDS", "SILENCE", "Samples", "read_clip", "resample"]

@@ -41,7 +41,7 @@ class Conv(nn.Module):
         return self.conv(F.pad(x, (self.overlap, -x.shape[-1] % self.stride), self.mode))
 
 
-class Residual(nn.Module):
+class ResidualConv(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.block = nn.Sequential(nn.ELU(), Conv(width, width // 2, 3), nn.ELU(), Conv(width // 2, width, 1))
@@ -50,7 +50,7 @@ class Residual(nn.Module):
         return x + self.block(x)
 
 
-class Layer(nn.Module):
+class EncoderLayer(nn.Module):
     """It attends to all the past, as the official package does, although the config names a window."""
 
     def __init__(self, config: CodeEncoderConfig) -> None:
@@ -98,10 +98,12 @@ class CodeEncoder(nn.Module):
         self.config, channels, width = config, config.num_filters, config.hidden_size
         self.convs = nn.Sequential(Conv(1, channels, 7))
         for stride in reversed(config.upsampling_ratios):
-            self.convs += nn.Sequential(Residual(channels), nn.ELU(), Conv(channels, 2 * channels, 2 * stride, stride))
+            self.convs += nn.Sequential(
+                ResidualConv(channels), nn.ELU(), Conv(channels, 2 * channels, 2 * stride, stride)
+            )
             channels *= 2
         self.convs += nn.Sequential(nn.ELU(), Conv(channels, width, 3))
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_hidden_layers))
         self.downsample = Conv(width, width, 4, 2, plain=False)
         self.semantic, self.acoustic = Quantiser(config, 1), Quantiser(config, CODEBOOKS - 1)
 

@@ -36,7 +36,7 @@ def _delay(inputs: int, outputs: int, kernel: int = 1, dilation: int = 1) -> nn.
     return nn.Sequential(OrderedDict(conv=conv, relu=nn.ReLU()))
 
 
-class Block(nn.Module):
+class Res2Block(nn.Module):
     """Res2Net, then squeeze and excitation, around a residual."""
 
     def __init__(self, width: int, squeezed: int, dilation: int) -> None:
@@ -58,7 +58,7 @@ class SpeakerEncoder(nn.Module):
     def __init__(self, config: SpeakerEncoderConfig) -> None:
         super().__init__()
         width, joined, inner = config.enc_channels[0], config.enc_channels[-1], config.enc_attention_channels
-        blocks = (Block(width, config.enc_se_channels, dilation) for dilation in (2, 3, 4))
+        blocks = (Res2Block(width, config.enc_se_channels, dilation) for dilation in (2, 3, 4))
         self.blocks = nn.ModuleList([_delay(MELS, width, 5), *blocks])
         self.mfa = _delay(joined, joined)
         self.asp = nn.Sequential(

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from zerostream.core.errors import RequestError
+from zerostream.media.files import read_small
 from zerostream.workloads.speech.config import CODEBOOKS, CodecConfig
-from zerostream.workloads.speech.files import read_small
 
 FORMAT, VERSION = "zerostream-voice", 1
 MAX_FILE_BYTES = 1_000_000

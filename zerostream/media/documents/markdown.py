@@ -1,0 +1,48 @@
+"""Markdown: CommonMark, with the extensions that GitHub and pandoc have in common."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import yaml
+from markdown_it import MarkdownIt
+from mdit_py_plugins.deflist import deflist_plugin
+from mdit_py_plugins.footnote import footnote_plugin
+from mdit_py_plugins.tasklists import tasklists_plugin
+
+from zerostream.media.documents import html
+from zerostream.media.documents.document import MAX_TEXT_BYTES, Document
+from zerostream.media.text import read_text
+
+_FRONT_MATTER = re.compile(
+    r"(?:---|\+\+\+)[ \t]*\n((?:#.*\n)*[ \t]*[\w-]+ *[:=](?s:.*?))\n(?:---|\.\.\.|\+\+\+)[ \t]*$", re.M
+)
+# pandoc's attributes and fenced divs, and GitHub's alerts.
+_SIGNS = re.compile(r"\{[#.][A-Za-z][^{}\n]{0,200}\}|^:::.*$|(?<=^> )\[![A-Za-z]+\]", re.M)
+
+
+def read(path: Path) -> Document:
+    text = re.sub(r"\r\n?", "\n", read_text(path, MAX_TEXT_BYTES)).lstrip()
+    about = {}
+    if front := _FRONT_MATTER.match(text):
+        text, about = text[front.end() :], _fields(front[1])
+    # In prose an indented line is a paragraph, so only fenced code counts as code.
+    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable("code")
+    parser.use(footnote_plugin).use(tasklists_plugin).use(deflist_plugin)
+    # On a line of its own a pause would open a block of raw HTML, in which Markdown's signs are text.
+    text = re.sub(r"(?mi)^(?=<break\b)", r"\\", _SIGNS.sub("", text))
+    page = html.parse(f"<body>{parser.render(text)}</body>")
+    chapters = html.chapters_at_headings(page)
+    headings = page.find_all("h1")
+    title = about.get("title") or (chapters.get(str(headings[0]["id"]), "") if len(headings) == 1 else "")
+    return Document(list(html.blocks(page, chapters)), title, about.get("author", ""))
+
+
+def _fields(front_matter: str) -> dict[str, str]:
+    """Nothing in it is spoken, so front matter that is not YAML costs only the title."""
+    try:
+        fields = yaml.load(front_matter, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return {name: value for name, value in fields.items() if isinstance(value, str)} if isinstance(fields, dict) else {}

@@ -1,0 +1,1 @@
+"""From frames of codes to sound: `vocoder` for the single path, and `batched_vocoder` for the batched one."""
