@@ -17,6 +17,8 @@ Samples = NDArray[np.float32]
 
 PADDING_SECONDS = 0.2
 """What a lossy encoder may have added to a recording of exactly the limit."""
+LOWEST_RATE = 1000
+"""Hz. Below it there is no speech to hear, and resampling would make gigabytes of a single frame."""
 MIXED_SECONDS = 32
 """Channels are mixed this much at a time, so that a long recording with many of them is never held whole."""
 FORMATS = "WAV, FLAC, MP3, M4A, Ogg or WebM"
@@ -71,7 +73,10 @@ def _decode(file: BinaryIO, rate: int) -> Generator[Samples, None, None]:
     with av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}) as container:
         if not container.streams.audio:
             raise RequestError("The recording has no audio track.")
-        for _, frames in groupby(_frames(container), lambda frame: (frame.rate, frame.layout.name, frame.format.name)):
+        runs = groupby(_frames(container), lambda frame: (frame.rate, frame.layout.name, frame.format.name))
+        for (given, *_), frames in runs:
+            if given < LOWEST_RATE:
+                raise RequestError(f"The recording's sample rate is {given} Hz: the lowest is {LOWEST_RATE:,}.")
             resampler = av.AudioResampler("fltp", rate=rate)
             for frame in chain(frames, [None]):
                 yield from (np.asarray(part.to_ndarray(), np.float32) for part in resampler.resample(frame))
