@@ -1,4 +1,4 @@
-"""Every public name of release 14a8ce5, under the path that it had there."""
+"""Every public name of releases 14a8ce5 and ddff3e0, under the path that it had there."""
 
 import inspect
 import pickle
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-RELEASED = [line.split() for line in Path(__file__).with_name("names.txt").read_text().splitlines()]
+RELEASED = [line.split() for file in Path(__file__).parent.glob("names*.txt") for line in file.read_text().splitlines()]
 
 
 def test_every_released_name_is_still_at_its_path():

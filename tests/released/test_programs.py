@@ -1,4 +1,4 @@
-"""Programs and files of release 14a8ce5. `program.json` is what that release printed; do not edit any of them."""
+"""Programs and files of earlier releases. Each JSON file is what its release printed; do not edit any of them."""
 
 import json
 import os
@@ -28,9 +28,10 @@ def test_a_caller_of_worker_with_its_own_workload_engine_and_tab_prints_what_it_
 
 
 @pytest.mark.slow
-def test_its_app_serves_all_three_workloads_with_arguments_by_position(tmp_path):
+@pytest.mark.parametrize("app", ["app.py.txt", "app-ddff3e0.py.txt"])
+def test_its_app_serves_all_three_workloads_with_arguments_by_position(tmp_path, app):
     gradio_client = pytest.importorskip("gradio_client")
-    command = ["-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", HERE / "app.py.txt"]
+    command = ["-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", HERE / app]
     with serving(command, tmp_path, ZEROSTREAM_MODELS="speech=seeded-tiny,video=seeded-tiny,text=seeded-tiny") as url:
         client = gradio_client.Client(url, verbose=False, download_files=tmp_path)
         speech = ("Hi.", "ryan", "english", None, 3, 5, 0.5, 9, 0.9, 1.1, None, None, None, None, None, False, "fp8")

@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,28 @@ from zerostream.workloads.speech.narration_request import NarrationRequest, dige
 
 FRAME_BYTES = 2 * FRAME_SAMPLES
 _TAKE = re.compile(r"\.?[0-9a-f]{20}\.pcm(\.part|\.lock)?")
+_NAMED_FIELDS = {
+    "SpeechRequest": "seed max_steps fixed_length seed_given path model direction segments language voice transcript "
+    "sampling predictor_sampling segment_frames open_text chunk_frames",
+    "Sampling": "temperature top_k top_p repetition_penalty",
+}
+"""The fields that format 1 of a take's name spells out. `seed_given` is no longer one, and was always true."""
+
+
+class _Spelled:
+    """A request as a take's name digests it. A newer field counts only when it is set, so older takes are found."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        value, kind = self.value, type(self.value).__name__
+        if kind not in _NAMED_FIELDS or not is_dataclass(value):
+            return repr(value)
+        names = _NAMED_FIELDS[kind].split()
+        names += [each.name for each in fields(value) if getattr(value, each.name) != each.default]
+        spelled = (f"{name}={_Spelled(getattr(value, name, True))!r}" for name in dict.fromkeys(names))
+        return f"{kind}({', '.join(spelled)})"
 
 
 class Takes:
@@ -32,7 +55,7 @@ class Takes:
     def __init__(self, folder: Path, request: NarrationRequest, settings: object) -> None:
         self.folder, self.request = folder, request
         voices = {name: _voice(request, name) for name in request.voices}
-        lead = None if request.anchor is None else digest(request.take(request.anchor, original=True))
+        lead = None if request.anchor is None else digest(_Spelled(request.take(request.anchor, original=True)))
         self._pieces: list[bytes] = []
         self._files = []
         for index, line in enumerate(request.script.lines):
@@ -99,7 +122,7 @@ def _voice(request: NarrationRequest, name: str | None) -> str:
     # A folder's weights can change under the same name.
     weights = sorted(Path(asked.model).expanduser().glob("*.safetensors"))
     versions = [(file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
-    return digest(replace(asked, seed=0, seed_given=True, max_steps=0, segments=(), voice=None), arrays, versions)
+    return digest(_Spelled(replace(asked, seed=0, max_steps=0, segments=(), voice=None)), arrays, versions)
 
 
 def _read(record: Path) -> tuple[int, dict[str, int], list[str]]:
