@@ -26,8 +26,8 @@ class Sampling:
     repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if not 0 <= self.temperature <= torch.finfo(torch.float32).max:
+            raise ValueError(f"The temperature must be 0 or more, and fit a float32, not {str(self.temperature)[:20]}.")
         if not 0 <= self.top_k < math.inf or self.top_k % 1:
             raise ValueError(f"Top-k must be a whole number, 0 or more, not {self.top_k}.")
         if not 0 < self.top_p <= 1:

@@ -132,6 +132,25 @@ def test_a_nan_fails_its_own_stream_and_no_other_nor_the_next_in_its_slot(served
     assert bits(served.among(request, options, 3, poison(False))) == alone
 
 
+@pytest.mark.parametrize("where", ["its settings", "its tokens"])
+def test_an_error_in_one_row_never_reaches_its_batch(served, where):
+    options, request = served.options("fusion"), fixed(served.request(), 6)
+    alone, bad = bits(served.among(request, options)), fixed(served.request(seed=2), 6)
+    if where == "its settings":
+        object.__setattr__(bad.sampling, "temperature", 10**400)  # which the checks would refuse
+    sessions = [served.engine.open(each, options) for each in (request, bad)]
+    if where == "its tokens":
+        sessions[1].take = lambda token: float(10**400)
+    events = {session: [] for session in sessions}
+    while live := [each for each, seen in events.items() if not (seen and isinstance(seen[-1], Ending | Exception))]:
+        for session, happened in zip(live, served.engine.step(live, options), strict=True):
+            events[session] += happened
+    for session in sessions:
+        served.engine.close(session)
+    assert bits(events[sessions[0]]) == alone
+    assert isinstance(events[sessions[1]][-1], OverflowError)
+
+
 @pytest.mark.parametrize("names", ["", "fusion", "fusion,fp8", "fusion,int8"])
 def test_it_stays_close_to_the_one_row_baseline_and_its_receipt_is_true(served, names):
     options, request = served.options(names), fixed(served.request(), 33 if served.on_gpu else 5)
@@ -154,10 +173,11 @@ def test_it_stays_close_to_the_one_row_baseline_and_its_receipt_is_true(served, 
     assert bool(receipt.counters.get("fusion")) == options.fusion
 
 
-def test_only_a_request_without_a_seed_lets_the_load_choose_its_path(served):
-    asked = [{"seed": None}, {"seed": None}, {}, {"seed": None, "path": "single"}]
-    sessions = [served.engine.open(served.request(**{"path": "auto", **given}), NONE) for given in asked]
-    assert [session.request.path for session in sessions] == ["single", "batched", "single", "single"]
+def test_the_front_end_chooses_the_path_and_neither_a_seed_nor_the_load_does(served):
+    asked = [served.request(path="auto", seed=seed) for seed in (None, None, 1)]
+    asked += [replace(each, shared=True) for each in (*asked, served.request(path="single"))]
+    sessions = [served.engine.open(request, NONE) for request in asked]
+    assert [session.request.path for session in sessions] == ["single"] * 3 + ["batched"] * 3 + ["single"]
     for session in sessions:
         served.engine.close(session)
 

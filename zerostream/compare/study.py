@@ -55,8 +55,7 @@ class Study:
     def __init__(
         self, runner: Runner, request: Request, arms: Sequence[Options], seconds: float, streams: int = 1
     ) -> None:
-        # Every run has this seed, and must keep to one path whatever else is on the GPU.
-        request = replace(request, seed_given=True, path="batched" if streams > 1 else request.path)
+        request = replace(request, path="batched" if streams > 1 else request.path)
         self.runner, self.request, self.arms, self.streams = runner, request, arms, streams
         self.workload, self.budget = runner.workload, JobBudget(seconds)
         self.paces: list[Pace] = []

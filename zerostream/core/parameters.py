@@ -143,6 +143,8 @@ def _check(each: Parameter, value: object) -> None:
         wanted = "a file"
     if wanted:
         raise RequestError(f"The {each.what} must be {wanted}, not {type(value).__name__}.")
+    if isinstance(value, int) and value.bit_length() > 1000:  # no float holds it, and no message could quote it
+        raise RequestError(f"The {each.what} has far too many digits.")
     if each.limit is not None and isinstance(value, str):
         check_size(value, each.what, each.limit)
     if each.choices and value not in each.choices:

@@ -27,10 +27,10 @@ class Request:
     max_steps: int
     fixed_length: bool = False
     """Take exactly `max_steps`, never drawing the end token. For timing."""
-    seed_given: bool = True
-    """The caller chose the seed, and so expects one result whatever the load."""
     path: str = "auto"
-    """The kernels that the caller asked for: `single`, `batched` or `auto`."""
+    """The kernels that the caller asked for: `single` or `batched`, or `auto`, which leaves it to the front end."""
+    shared: bool = False
+    """The front end expects callers to share the GPU, so `auto` means the batched path wherever that can run."""
 
 
 def check_size(text: str, what: str, limit: int) -> None:

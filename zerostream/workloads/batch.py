@@ -62,6 +62,14 @@ class BatchedSession(Session):
             self.ended = True
             self.events.append(event)
 
+    def apart(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Do a part of the step that is this session's alone. A failure ends it, gives None, and spares its batch."""
+        try:
+            return work(*arguments)
+        except Exception as error:
+            self.end(error)
+            return None
+
     def account(self) -> None:
         """Enter in its tally what the batch has run since the session joined."""
         self.tally.counts.update(self.batch.counts - self._counted)
@@ -169,10 +177,7 @@ class Batch(ABC, Generic[S]):
         slots = np.array([session.slot for session in drawn], np.int64)
         if (full := np.flatnonzero(self.positions[slots] == self.rooms[slots])).size:
             for index in full:
-                try:
-                    self._grow(drawn[index], min(self.capacity, 2 * int(self.rooms[slots[index]])))
-                except RuntimeError as error:  # there is no memory for this one, and the others go on
-                    drawn[index].end(error)
+                drawn[index].apart(self._grow, drawn[index], min(self.capacity, 2 * int(self.rooms[slots[index]])))
             return self.launch([session for session in ready if not session.ended])
         parts = [np.stack((self.caches[slots], self.positions[slots], self.text_ids[slots], slots))]
         self.positions[slots] += 1

@@ -31,7 +31,7 @@ class BatchingEngine(Engine):
     device: torch.device
 
     def __init__(self, variants: Variants[Any]) -> None:
-        self._models, self._batches, self._sessions = variants, Cache[Options, Batch[Any]]("transform"), 0
+        self._models, self._batches = variants, Cache[Options, Batch[Any]]("transform")
 
     @abstractmethod
     def open_single(self, request: Any, options: Options) -> Session: ...
@@ -52,13 +52,12 @@ class BatchingEngine(Engine):
         return self._batches.get(options, lambda: self.new_batch(model, options))
 
     def open(self, request: Any, options: Options) -> Session:
-        # A caller who gives a seed expects one result, so the load must not choose the path.
-        shares = request.path == "auto" and self._sessions and not request.seed_given and not self._obstacle()
+        # The load never chooses the path, or a seed would not repeat its result.
+        shares = request.path == "auto" and request.shared and not self._obstacle()
         if shares or request.path == "batched":
             session: Session = self.open_batched(self.batch(options), request, options)
         else:
             session = self.open_single(request, options)
-        self._sessions += 1
         session.request = replace(request, path="single" if session.batch is None else "batched")
         return session
 
@@ -67,7 +66,6 @@ class BatchingEngine(Engine):
         return super().step(sessions, options) if batch is None else batch.step(sessions)
 
     def close(self, session: Session) -> None:
-        self._sessions -= 1
         session.batch.leave(session) if isinstance(session, BatchedSession) else super().close(session)
 
     def warm(self, options: Options) -> Iterator[object]:

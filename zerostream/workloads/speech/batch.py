@@ -136,20 +136,17 @@ class BatchedSpeech(BatchedSession):
         prompt = script.begin()
         rows = np.array((batch.tables.embedded(prompt.text_ids), prompt.codec_ids), np.int64)
         rows[1] += batch.first_codes
-        try:
-            if request.voice or self._reference is not None:
-                self.voiced = sounds = batch.sounds[upload(rows[1].copy(), batch.device)]
-                if request.voice:
-                    sounds[prompt.speaker_row] += upload(request.voice.embedding, batch.device).to(sounds.dtype)
-                if self._reference is not None:
-                    sounds[-len(self._reference) :] += batch.model.embed_frames(upload(self._reference, batch.device))
-            assert self.seen is not None
-            self.seen.zero_()
-            batch.start(self, rows, script.seed, [request.sampling, request.predictor_sampling or request.sampling])
-        except RuntimeError as error:
-            self.end(error)
+        if request.voice or self._reference is not None:
+            self.voiced = sounds = batch.sounds[upload(rows[1].copy(), batch.device)]
+            if request.voice:
+                sounds[prompt.speaker_row] += upload(request.voice.embedding, batch.device).to(sounds.dtype)
+            if self._reference is not None:
+                sounds[-len(self._reference) :] += batch.model.embed_frames(upload(self._reference, batch.device))
+        assert self.seen is not None
+        self.seen.zero_()
+        batch.start(self, rows, script.seed, [request.sampling, request.predictor_sampling or request.sampling])
         batch.biases[self.slot] = batch.audio_only
-        return not self.ended
+        return True
 
 
 class SpeechBatch(Batch[BatchedSpeech]):
@@ -218,7 +215,7 @@ class SpeechBatch(Batch[BatchedSpeech]):
 
     def advance(self, sessions: Sequence[BatchedSpeech]) -> None:
         self._read_firsts()
-        if step := self.launch([session for session in sessions if session.prepare()]):
+        if step := self.launch([session for session in sessions if session.apart(session.prepare)]):
             drawn, draws, (first, *first_logits) = step
             firsts, traced = Readback(first), drawn[0].traced
             codes, *rest_logits = self.predicting(draws, first, traced is not None)
@@ -248,7 +245,10 @@ class SpeechBatch(Batch[BatchedSpeech]):
             self._read_frames()  # in case the last step failed before it could
             (sessions, firsts, frames), self._drawn = self._drawn, None
             pairs = zip(sessions, firsts.wait().tolist(), strict=False)
-            self._unread = [each if not each.ended and each.take(code) else None for each, code in pairs], frames
+            self._unread = (
+                [each if not each.ended and each.apart(each.take, code) else None for each, code in pairs],
+                frames,
+            )
 
     def _read_frames(self) -> None:
         if self._unread is None:

@@ -83,7 +83,6 @@ class NarrationRequest(SpeechRequest):
             self.voices[self.script.lines[index].speaker],
             segments=(segment,),
             seed=seed_from(self.seed, name, retakes) if index or retakes else self.seed,
-            seed_given=True,
             max_steps=min(segment.cap, self.max_steps),
             fixed_length=self.fixed_length,
             chunk_frames=self.chunk_frames[-1:] if index else self.chunk_frames,

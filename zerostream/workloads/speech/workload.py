@@ -131,7 +131,6 @@ class Speech(SpeechWorkload):
             sampling=talker,
             predictor_sampling=None if predictor == talker else predictor,
             segment_frames=config.max_frames,
-            seed_given=given.seed is not None,
             path=given.path,
             open_text=open_text,
         )

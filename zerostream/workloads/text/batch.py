@@ -29,7 +29,7 @@ class BatchedReply(BatchedSession):
             self.seen = upload(seen, batch.device)
         batch.join(self, len(request.prompt) + min(request.max_steps, FIRST_ROOM))
         prompt[1] = SLOTS
-        batch.start(self, prompt, request.seed, [request.sampling])
+        self.apart(batch.start, self, prompt, request.seed, [request.sampling])
         batch.draws["bias"][0, self.slot] = batch.no_end.data_ptr() if request.fixed_length else 0
 
     def ending(self) -> Ending:
@@ -80,4 +80,4 @@ class TextBatch(Batch[BatchedReply]):
         if earlier:
             for session, token in zip(earlier[0], earlier[1].wait().tolist(), strict=False):
                 if not session.ended:
-                    session.take(token)
+                    session.apart(session.take, token)

@@ -68,7 +68,6 @@ class Text(Workload):
         return TextRequest(
             seed=checked_seed(given.seed),
             max_steps=steps,
-            seed_given=given.seed is not None,
             path=given.path,
             prompt=tuple(tokens),
             stop=stop,
