@@ -36,14 +36,14 @@ def narration(service, text=LINES, **given):
 
 def sessions(service, monkeypatch, edit=lambda request: request):
     """Records each session that is started, with how many were running."""
-    started, handles, submit = [], [], Service.submit
+    started, handles, submit = [], [], Service.start_child
 
-    def spy(self, workload, request, options):
+    def spy(self, workload, request, *terms):
         started.append((request, 1 + sum(handle.receipt is None for handle in handles)))
-        handles.append(submit(self, workload, edit(request), options))
+        handles.append(submit(self, workload, edit(request), *terms))
         return handles[-1]
 
-    monkeypatch.setattr(Service, "submit", spy)
+    monkeypatch.setattr(Service, "start_child", spy)
     return started
 
 

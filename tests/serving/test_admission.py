@@ -13,7 +13,7 @@ from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
 from zerostream.serving import scheduler
 from zerostream.serving.jobs import StreamJob
-from zerostream.serving.tasks import StreamTask
+from zerostream.serving.tasks import StreamTask, Terms
 
 
 class World(Workload, Engine):
@@ -59,7 +59,7 @@ class World(Workload, Engine):
                 arrivals.pop(0)
                 self.handles.append(Handle())
                 job = StreamJob("world", Request(seed=0, max_steps=steps), NONE)
-                self.scheduler.add(StreamTask(job, self.runner, self.handles[-1], 1000, queue=queue))
+                self.scheduler.add(StreamTask(job, self.runner, self.handles[-1], Terms(1000, queue)))
             if not self.scheduler._turn():
                 self.now += 0.001
         return [handle.error for handle in self.handles]

@@ -20,11 +20,12 @@ from zerostream.core import clock
 from zerostream.core.events import Chunk, Delivery, Ending, Step
 from zerostream.core.handle import Handle
 from zerostream.core.parameters import END, OPEN
+from zerostream.core.state import State
 from zerostream.serving import scheduler
 from zerostream.serving.jobs import StreamJob
 from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import Service
-from zerostream.serving.tasks import StreamTask
+from zerostream.serving.tasks import StreamTask, Terms
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech.codec.vocoder import Vocoder
 from zerostream.workloads.text import Text
@@ -75,13 +76,13 @@ def test_a_receipt_tells_what_was_delivered_wherever_a_cancellation_falls(worklo
     runner, given = runner_for(workloads[name]), {"path": path} if path else {}
     job = StreamJob(name, fixed(workloads[name].request("Hello.", seed=1, **given), 2), NONE)
     for turns in range(100):
-        task, other = (StreamTask(job, runner, Handle(), 2) for _ in range(2))
-        for _ in range(turns):
-            StreamTask.step([task])
-        if path == "batched" and not task.finished:  # a step without it can still bring it events
+        task, other = (StreamTask(job, runner, Handle(), Terms(2)) for _ in range(2))
+        for turn in range(turns):
+            StreamTask.step([task]) if turn else task.start()
+        if path == "batched" and task.state is not State.ENDED:  # a step without it can still bring it events
+            other.start()
             StreamTask.step([other])
-            StreamTask.step([other])
-        if not (whole := task.finished):
+        if not (whole := task.state is State.ENDED):
             task.cancel()
         for each in (task, other):
             each.close()
@@ -161,10 +162,16 @@ def test_sessions_that_wait_for_text_or_for_a_reader_are_not_stepped(workloads, 
     stalled = service.start(job("text", 40, options=NONE))
     stalled.read_ahead = 8
     eventually(
-        lambda: stalled.stalled and all(task.waiting or task.handle.stalled for task in scheduler.shared().active)
+        lambda: (
+            stalled.stalled
+            and [task.state for task in scheduler.shared().active]
+            == [State.WAITING_FOR_INPUT, State.WAITING_FOR_READER]
+        )
     )
     step = scheduler.Scheduler._step
-    monkeypatch.setattr(scheduler.Scheduler, "_step", lambda self, group: turns.extend(group) or step(self, group))
+    monkeypatch.setattr(
+        scheduler.Scheduler, "_step", lambda self, group, **how: turns.extend(group) or step(self, group, **how)
+    )
     other = service.start(job("text", 4, 2, NONE))
     assert Result.of(other).receipt.steps == 4
     assert {task.handle for task in turns} == {other}
@@ -184,9 +191,9 @@ def test_a_reader_who_has_stopped_does_not_keep_a_slot_from_others(workloads, jo
 def test_a_comparison_has_the_gpu_to_itself_only_while_an_arm_is_timed(workloads, job, monkeypatch):
     service, turns, step = Service(workloads), [], scheduler.Scheduler._step
 
-    def watched(self, group):
+    def watched(self, group, **how):
         turns.append((isinstance(group[0].job, StreamJob), any(task.clock.timing for task in self.active)))
-        step(self, group)
+        step(self, group, **how)
 
     monkeypatch.setattr(scheduler.Scheduler, "_step", watched)
     with started(service.start(job("speech", 3000, options=NONE))):

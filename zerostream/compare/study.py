@@ -203,10 +203,8 @@ class Study:
         counted.launches = launches
         yield Step()  # others have their turns between runs, and during those that are not timed
         with clock.current().quiet() if timed else nullcontext():
-            if self.streams > 1 and chunks is None:  # a stream's output is the same without the others
-                run = yield from self.runner.run_many(request, options, self.streams, counted)
-            else:
-                run = yield from self.runner.run(request, options, counted, deliver=keep)
+            streams = self.streams if chunks is None else 1  # a stream's output is the same without the others
+            run = yield from self.runner.run(request, options, counted, keep, streams)
         self.budget.excuse(counted)
         return run
 

@@ -91,6 +91,7 @@ MODULES = {
     "compare.verdicts": "optim.measure.verdicts optim.measure.report",
     "core.fidelity": "optim.measure.fidelity",
     "serving.handle": "core.handle",
+    "serving.inbox": "serving.transport",
     "serving.pace": "serving.load",
     "workloads.prefill": "optim.accelerator.prefill",
     "workloads.recordings": "media.recordings",

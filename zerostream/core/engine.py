@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
@@ -102,16 +103,27 @@ class Engine(ABC):
             raise TypeError(f"{type(self).__name__} must define open or stream.")
         session = self.open(request, options)
         try:
-            while not session.waiting:
-                for event in self.step([session], options)[0]:
-                    if isinstance(event, Ending):
-                        return event
-                    if isinstance(event, Exception):
-                        raise event
+            for _, event in chain.from_iterable(self.drive([session], options)):
+                if not isinstance(event, Ending):
                     yield event
         finally:
             self.close(session)
-        raise RequestError("This request waits for input, which only the service can send it.")
+        return cast(Ending, event)
+
+    def drive(self, sessions: Sequence[Session], options: Options) -> Iterator[list[tuple[Session, Event]]]:
+        """The step loop for work that is not the scheduler's. Yields each step's events, and raises a failure."""
+        live = list(sessions)
+        while live:
+            if any(session.waiting for session in live):
+                raise RequestError("This request waits for input, which only a stream of the service's can be sent.")
+            stepped = zip(live, self.step(live, options), strict=True)
+            happened = [(session, event) for session, events in stepped for event in events]
+            for session, event in happened:
+                if isinstance(event, Exception):
+                    raise event
+                if isinstance(event, Ending):
+                    live.remove(session)
+            yield happened
 
     @abstractmethod
     def trace(self, request: Any, options: Options, forced: Trace | None = None) -> Trace:

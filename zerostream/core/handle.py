@@ -31,7 +31,7 @@ class Handle:
         self.done = threading.Event()
         """The job has ended and let go of its slot. Its events may still be unread."""
         self.inbox: deque[Any] = deque()
-        self.wake: Callable[[], None] = lambda: None
+        self.wake: Callable[[], object] = lambda: None
         """Tells whoever runs the job that something here has changed."""
         self.check: Callable[[Any], Any] = lambda message: message
         self.on_finish: Callable[[Handle], None] = lambda handle: None

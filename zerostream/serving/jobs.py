@@ -16,8 +16,7 @@ from zerostream.serving.runner import Runner
 class Job(Protocol):
     """Plain data that says what to do with a workload.
 
-    The scheduler advances `run` between other jobs' steps. A job that is made of other jobs has
-    `conduct(service, handle)` in its place: a generator that runs on a thread of its own, and submits them.
+    The scheduler advances `run` between other jobs' steps. A job that is made of other jobs is a `Pipeline` instead.
     """
 
     @property

@@ -1,6 +1,6 @@
 """A service across a pipe, so that a web server and the scheduler each have an interpreter to themselves.
 
-A message is a job's number, and the name and arguments of a method to call on its handle at the other end.
+Each message of the `transport` is led by its job's number.
 """
 
 from __future__ import annotations
@@ -8,12 +8,10 @@ from __future__ import annotations
 import logging
 import pickle
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
 from itertools import count
-from queue import SimpleQueue
-from socket import MSG_WAITALL, socket
+from socket import socket
 from typing import Any
 
 from zerostream.core.errors import RunError, ZerostreamError
@@ -21,46 +19,9 @@ from zerostream.core.handle import Handle
 from zerostream.core.workload import Workload
 from zerostream.serving.jobs import Job
 from zerostream.serving.service import BaseService, Service
+from zerostream.serving.transport import Channel, apply, orders
 
 log = logging.getLogger(__name__)
-
-
-class _End:
-    """Sending never waits, and what gathers while the last write is under way goes in one."""
-
-    def __init__(self, pipe: socket) -> None:
-        self._pipe, self._outbox = pipe, SimpleQueue[tuple[Any, ...]]()
-        self.send = self._outbox.put
-
-    def start(self, take: Callable[..., None], closed: Callable[[], None]) -> None:
-        threading.Thread(target=self._write, name="zerostream-link-out", daemon=True).start()
-        threading.Thread(target=self._read, args=(take, closed), name="zerostream-link-in", daemon=True).start()
-
-    def _write(self) -> None:
-        with suppress(OSError):
-            while True:
-                messages = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
-                packed = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-                self._pipe.sendall(len(packed).to_bytes(8))
-                self._pipe.sendall(packed)
-
-    def _read(self, take: Callable[..., None], closed: Callable[[], None]) -> None:
-        try:
-            with suppress(EOFError, OSError):
-                while True:
-                    for message in pickle.loads(self._exactly(int.from_bytes(self._exactly(8)))):
-                        take(*message)
-        finally:
-            closed()
-
-    def _exactly(self, size: int) -> bytes:
-        """In one call where possible: after each, this thread waits its turn for a busy interpreter."""
-        content = b""
-        while len(content) < size:
-            if not (piece := self._pipe.recv(size - len(content), MSG_WAITALL)):
-                raise EOFError
-            content += piece
-        return content
 
 
 class LinkedService(BaseService):
@@ -70,8 +31,8 @@ class LinkedService(BaseService):
         super().__init__(workloads, slots, queue)
         self._open: dict[int, Handle] = {}
         self._numbers, self._posting, self._lost = count(), threading.Lock(), False
-        self._end = _End(pipe)
-        self._end.start(self._take, self._closed)
+        self._channel = Channel(pipe)
+        self._channel.start(self._take, self._closed)
 
     def _launch(self, job: Job, handle: Handle) -> None:
         packed = pickle.dumps(job)  # here, so that a job that cannot cross fails alone
@@ -80,19 +41,17 @@ class LinkedService(BaseService):
                 raise _stopped()
             self._open[number := next(self._numbers)] = handle
             handle.wake = partial(self._post, number)
-            self._end.send((number, "start", packed))
+            self._channel.send((number, "start", packed))
 
     def _post(self, number: int) -> None:
-        with self._posting, suppress(KeyError, IndexError):  # it may end meanwhile
-            handle = self._open[number]
-            while handle.inbox:
-                self._end.send((number, "send", handle.inbox.popleft()))
-            self._end.send((number, "cancel") if handle.cancelled else (number, "hold", handle.stalled))
+        with self._posting:
+            if handle := self._open.get(number):  # or it has ended meanwhile
+                for message in (*orders(handle), ("hold", handle.stalled)):
+                    self._channel.send((number, *message))
 
     def _take(self, number: int, method: str, value: Any) -> None:
-        if method == "finish":
-            return self._open.pop(number).finish(value)
-        (handle := self._open[number]).put(value)
+        handle = self._open.pop(number) if method == "finish" else self._open[number]
+        apply(handle, method, value)
         if handle.stalled:
             self._post(number)
 
@@ -107,8 +66,8 @@ class Host:
     """The GPU's end: runs on `service` what comes down `pipe`, and cancels it all when that closes."""
 
     def __init__(self, service: Service, pipe: socket) -> None:
-        self.service, self.relays, self.end = service, dict[int, _Relay](), _End(pipe)
-        self.end.start(self._take, self._closed)
+        self.service, self.relays, self.channel = service, dict[int, _Relay](), Channel(pipe)
+        self.channel.start(self._take, self._closed)
 
     def _take(self, number: int, method: str, *arguments: Any) -> None:
         if method == "start":
@@ -118,7 +77,7 @@ class Host:
             except Exception as error:
                 started.finish(error)
         elif relay := self.relays.get(number):
-            getattr(relay, method)(*arguments)
+            apply(relay, method, *arguments)
 
     def _closed(self) -> None:
         for relay in list(self.relays.values()):
@@ -132,7 +91,7 @@ class _Relay(Handle):
 
     def __init__(self, host: Host, number: int) -> None:
         super().__init__()
-        self._host, self._number, self._send = host, number, host.end.send
+        self._host, self._number, self._send = host, number, host.channel.send
 
     def hold(self, stalled: bool) -> None:
         self.stalled = stalled

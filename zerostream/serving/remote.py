@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import threading
-from collections.abc import Callable, Generator, Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
-from zerostream.core.errors import RunError, ZerostreamError
+from zerostream.core.events import Step
 from zerostream.core.handle import Handle
 from zerostream.core.workload import Workload
-from zerostream.serving.inbox import Inbox
 from zerostream.serving.jobs import Job
-from zerostream.serving.pump import pump
 from zerostream.serving.service import QUEUE, BaseService
+from zerostream.serving.transport import Failure, Inbox
 
 GpuCall = Callable[[Job], Any]
-"""Takes a job and returns a generator of its events."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error that crosses the GPU call as data, because raising it would retire a warm worker."""
-
-    message: str
-    kind: type[ZerostreamError] = RunError
+"""Takes a job and returns a generator of its events, which must yield often: a `Step` if there is nothing else."""
+GRACE_SECONDS = 1.0
+"""How long a cancelled call has to end by itself, with its receipt."""
 
 
 class RemoteService(BaseService):
@@ -46,15 +41,27 @@ class RemoteService(BaseService):
             with posting, suppress(FileNotFoundError):  # the call has ended
                 inbox.post(handle)
 
-        def call() -> Generator[Any, None, None]:
-            with folder, closing(self.gpu(inbox.attached_to(job))) as events:
-                for event in events:
-                    if isinstance(event, Failure):
-                        raise event.kind(event.message)
-                    yield event
+        def call() -> None:
+            """It never waits for its reader: the platform has no back-pressure, and waiting would spend quota."""
+            deadline, failure = math.inf, None
+            try:
+                with folder, closing(self.gpu(inbox.attached_to(job))) as events:
+                    for event in events:
+                        if isinstance(event, Failure):
+                            raise event.kind(event.message)
+                        if not isinstance(event, Step):
+                            handle.put(event)
+                        if handle.cancelled:
+                            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                            if time.monotonic() > deadline:
+                                break
+            except BaseException as error:
+                failure = error
+            handle.finish(failure)
 
         handle.wake = post
-        pump(call(), handle, paced=False)  # the platform has no back-pressure, and waiting would spend quota
+        # The caller's context holds the visitor's quota token.
+        threading.Thread(target=copy_context().run, args=(call,), name="zerostream-call", daemon=True).start()
 
 
 def as_service(gpu: BaseService | GpuCall, workloads: Mapping[str, Workload]) -> BaseService:

@@ -15,7 +15,6 @@ from optim.measure import tally
 from zerostream.core.clock import Clock
 from zerostream.core.clock import current as current_clock
 from zerostream.core.engine import Engine, Session
-from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery, Ending, Event, Step
 from zerostream.core.receipt import Receipt, account, by_kind
 from zerostream.core.requests import Request
@@ -97,7 +96,7 @@ class Runner:
     def __init__(self, workload: Workload, placement: Placement, store: Store) -> None:
         self.workload, self.placement, self.store = workload, placement, store
         self.on_setup: Callable[[str], None] | None = None
-        self.paces = defaultdict[Hashable, LoadMeter](LoadMeter)
+        self.loads = defaultdict[Hashable, LoadMeter](LoadMeter)
         """For each set of switches, and each path."""
         self._engines: Cache[None, Engine] = Cache("upload")
 
@@ -123,6 +122,7 @@ class Runner:
         with run.tally.active():
             run.engine = self.engine
             run.session = run.engine.open(run.request, run.options)
+        run.session.crowded = not run.alone
         if isinstance(run.engine, BatchingEngine):
             run.path = {"kernel_path": run.session.request.path}
 
@@ -143,56 +143,40 @@ class Runner:
         options: Options,
         counted: Tally | None = None,
         deliver: Callable[[Delivery], Step | Delivery] = lambda delivery: delivery,
+        streams: int = 1,
     ) -> Generator[Step | Delivery, None, Run]:
         """One request from start to end, for a job that makes several. Yields each step, and what `deliver` makes of
-        each chunk."""
-        run = Run(counted or self.new_tally(), request=request, options=options)
-        job = tally.current() or Tally()
-        try:
-            self.open(run)
-            while not run.session.waiting:
-                events = self.step([run])[0]
-                job.used |= run.tally.used  # so that none of it is evicted meanwhile
-                for event in events:
-                    if isinstance(event, Receipt):
-                        return run
-                    if isinstance(event, Exception):
-                        raise event
-                    yield deliver(event) if isinstance(event, Delivery) else event
-            raise RequestError("This request waits for input, which only a stream can be sent.")
-        finally:
-            job.used |= run.tally.used
-            job.short_of_memory |= run.tally.short_of_memory
-            if hasattr(run, "session"):
-                self.close(run)
+        each chunk.
 
-    def run_many(self, request: Request, options: Options, streams: int, counted: Tally) -> Generator[Step, None, Run]:
-        """`request` with several seeds at once, in a batch. The record is the first's, with the arrivals of all."""
-        seeds = range(request.seed, request.seed + streams)
-        runs = [Run(self.new_tally(), request=replace(request, seed=seed), options=options) for seed in seeds]
-        first, live, job = runs[0], [], tally.current() or Tally()
-        first.tally, arrivals, steps = counted, [], 0
+        Several `streams` have a seed each, and only their steps are yielded. The record then has the arrivals of all.
+        """
+        first, job = Run(counted or self.new_tally(), request=request, options=options), tally.current() or Tally()
+        seeds = range(request.seed + 1, request.seed + streams)
+        runs = [first, *(Run(self.new_tally(), request=replace(request, seed=n), options=options) for n in seeds)]
+        opened, arrivals, steps = dict[Session, Run](), [], 0
         try:
             for run in runs:
                 self.open(run)
-                live.append(run)
-            while live:
-                for run, events in zip(list(live), self.step(live), strict=True):
-                    for event in events:
-                        if isinstance(event, Exception):
-                            raise event
-                        if isinstance(event, Delivery):
-                            arrivals.append((first.elapsed_ms, steps := steps + event.chunk.steps))
-                        elif isinstance(event, Receipt):
-                            live.remove(run)
-                            self.close(run)
-                job.used |= counted.used
-                yield Step()
+                opened[run.session] = run
+            for happened in first.engine.drive(list(opened), options):
+                job.used |= first.tally.used  # so that none of it is evicted meanwhile
+                events = [self._record(opened[session], event) for session, event in happened]
+                if streams == 1:
+                    passed = (event for event in events if not isinstance(event, Receipt))
+                    yield from (deliver(event) if isinstance(event, Delivery) else event for event in passed)
+                else:
+                    made = (event.chunk.steps for event in events if isinstance(event, Delivery))
+                    arrivals += [(first.elapsed_ms, steps := steps + count) for count in made]
+                    yield Step()
+                first.session.crowded = not first.alone
         finally:
-            for run in live:
+            job.used |= first.tally.used
+            job.short_of_memory |= first.tally.short_of_memory
+            for run in opened.values():
                 self.close(run)
-        first.arrivals, run_ms = arrivals, round(first.elapsed_ms, 2)
-        first.receipt = replace(first.receipt, run_ms=run_ms, peak_memory_mb=self._peak_memory_mb(first))
+        if streams > 1:
+            first.arrivals, run_ms = arrivals, round(first.elapsed_ms, 2)
+            first.receipt = replace(first.receipt, run_ms=run_ms, peak_memory_mb=self._peak_memory_mb(first))
         return first
 
     def _start_engine(self) -> Engine:

@@ -12,14 +12,16 @@ import os
 import threading
 import time
 import traceback
+import weakref
 from collections import Counter, deque
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 
 import torch
 
 from optim import hardware
 from zerostream.core.errors import Overloaded, RunError
+from zerostream.core.state import Priority, State
 from zerostream.serving.residency import Residency
 from zerostream.serving.runner import Runner
 from zerostream.serving.tasks import Task
@@ -43,7 +45,10 @@ class Scheduler:
         self.residency = Residency()
         self.queued: list[Task] = []
         self.active: list[Task] = []
+        """Those that have a slot, whether they are running or waiting."""
         self._arrivals: deque[Task] = deque()
+        self._changed: deque[Task] = deque()
+        """Those whose handles have been told something."""
         self._wake, self._stopping = threading.Event(), False
         self._last: list[Task] = []
         self._ended = 0.0
@@ -53,7 +58,7 @@ class Scheduler:
         self._thread.start()
 
     def add(self, task: Task) -> None:
-        task.handle.wake = self._wake.set
+        task.handle.wake = partial(self._notice, weakref.ref(task))
         self._arrivals.append(task)
         self._wake.set()
 
@@ -62,6 +67,11 @@ class Scheduler:
         self._stopping = True
         self._wake.set()
         self._thread.join(5)
+
+    def _notice(self, held: weakref.ref[Task]) -> None:
+        if task := held():
+            self._changed.append(task)
+            self._wake.set()
 
     @torch.no_grad()
     def _serve(self) -> None:
@@ -72,23 +82,21 @@ class Scheduler:
             except Exception as error:  # a fault here, or a broken device: no caller may be left waiting
                 log.exception("The scheduler failed")
                 for task in (*self.active, *self.queued):
+                    task.end(error)
                     task.handle.finish(error)
                 self.active, self.queued, self._last, stepped = [], [], [], False
             if not (stepped or self._stopping):
                 self._wake.wait(self._resume_at and self._resume_at - time.perf_counter())
 
     def _turn(self) -> bool:
-        while self._arrivals:
-            self.queued.append(self._arrivals.popleft())
-        for task in (*self.active, *self.queued):
-            if task.handle.cancelled or self._stopping:
-                task.cancel()
-            elif task.handle.inbox:
-                task.take_input()
-            else:
-                continue
-            self._settle(task)
-        timed = [task for task in self._last if task.clock.timing and task.admitted]
+        changed = [self._changed.popleft() for _ in range(len(self._changed))]
+        while self._arrivals:  # after that, so that all of those have arrived
+            self.queued.append(task := self._arrivals.popleft())
+            changed.append(task)
+        for task in (*self.active, *self.queued) if self._stopping else changed:
+            if task.state is not State.ENDED:
+                self._attend(task)
+        timed = [task for task in self._last if task.clock.timing and task.state is State.RUNNING]
         admitted = not timed and self._admit()
         if group := timed or self._choose():
             self._step(group)
@@ -96,29 +104,36 @@ class Scheduler:
             self._last = []
         return bool(admitted or group)
 
+    def _attend(self, task: Task) -> None:
+        if task.handle.cancelled or self._stopping:
+            task.cancel()
+        elif task.state not in (State.PREPARING, State.QUEUED):
+            task.refresh()
+        self._settle(task)
+
     def _admit(self) -> bool:
         """Start those who have a slot and can be kept fed. Too many who wait for the latter are refused."""
         if not self.queued:
             return False
-        taken, started = Counter(map(attrgetter("runner"), self.active)), 0
-        if (load := _load(self.active)) > MAX_LOAD:  # only then is it worth asking each whether it is idle
-            load = _load([task for task in self.active if not task.waiting])
+        taken, load, started = Counter(map(attrgetter("runner"), self.active)), _load(self.active), 0
         held = Counter[Runner]()
-        for task in sorted(self.queued, key=attrgetter("background")):
-            if taken[task.runner] >= task.runner.slots(task.slots):
+        for task in sorted(self.queued, key=attrgetter("terms.priority", "terms.deadline")):
+            terms, live = task.terms, task.terms.priority is Priority.LIVE
+            if task.state is State.PREPARING or taken[task.runner] >= task.runner.slots(terms.slots):
                 continue
-            if task.after and all(other.admitted for other in task.after):
+            if task.after and not any(other.state in (State.QUEUED, State.ENDED) for other in task.after):
                 continue
-            if load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED and not task.background:
+            if live and load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED:
                 held[task.runner] += 1
                 waited = time.perf_counter() - task.arrived > REFUSAL_DELAY and not task.delivered
-                if waited and task.queue is not None and held[task.runner] > task.queue:
+                if waited and terms.queue is not None and held[task.runner] > terms.queue:
                     self.queued.remove(task)
+                    task.end()
                     task.handle.finish(Overloaded("The server is busy: more streams would run dry. Try again shortly."))
                 continue
             self._start(task)
-            taken[task.runner] += task.admitted
-            load += task.pace.load if task.pace and not task.background else 0
+            taken[task.runner] += task.state not in (State.PREPARING, State.QUEUED, State.ENDED)
+            load += task.meter.load if task.meter and live else 0
             if (started := started + 1) == STARTS:
                 break
         return started > 0
@@ -127,10 +142,8 @@ class Scheduler:
         self.queued.remove(task)
         if self.active:
             task.clock.crowded = self.active[0].clock.crowded = True
-        task.after, task.admitted = (), True
         self.active.append(task)
-        if task.opening:
-            self._step([task])
+        self._step([task], starting=True)
 
     def _choose(self) -> list[Task]:
         """The most urgent task that can go on, with the most urgent of those that share its batch."""
@@ -142,43 +155,42 @@ class Scheduler:
                 continue
             if (resume_at := task.resume_at) > now:
                 self._resume_at = min(resume_at, self._resume_at or resume_at)
-            elif not task.waiting and (not task.handle.stalled or task.runner in wanted):
+            elif task.state is State.RUNNING or (task.state is State.WAITING_FOR_READER and task.runner in wanted):
                 group.append(task)
                 if task.batch is None or len(group) == task.width:
                     break
         return group
 
-    def _step(self, group: list[Task]) -> None:
+    def _step(self, group: list[Task], starting: bool = False) -> None:
         start, last, first = time.perf_counter(), set(self._last), group[0]
         for task in group:
             if task not in last:
                 task.clock.paused += start - task.stepped
-        pace, setup_ms = first.pace, first.tally.setup_ms
-        type(first).step(group)
+        meter, setup_ms = first.meter, first.tally.setup_ms
+        first.start() if starting else type(first).step(group)
         end = time.perf_counter()
-        if pace:  # the time between two steps counts, as the GPU may be at work on the first
-            pace.spend(max(0, end - (self._ended if last else start) - (first.tally.setup_ms - setup_ms) / 1e3))
+        if meter:  # the time between two steps counts, as the GPU may be at work on the first
+            meter.spend(max(0, end - (self._ended if last else start) - (first.tally.setup_ms - setup_ms) / 1e3))
         self._last, self._ended = group, end
         for task in group:
             task.mark(start, end)
             if task.tally.short_of_memory:
                 task.tally.short_of_memory = False
                 self._evict()
-            if task.finished or task.error:
+            if task.state is State.ENDED:
                 self._settle(task)
 
     def _settle(self, task: Task) -> None:
         """If it has ended, free its slot, and only then tell its caller."""
-        error, task.error = task.error, None
-        if error is None and not task.finished:
+        if task.state is not State.ENDED:
             return
+        error, task.error = task.error, None
         try:
             task.close()
         except Exception as failure:
             error = error or failure
         self.residency.touch(task.tally.used)
-        (self.active if task.admitted else self.queued).remove(task)
-        task.admitted = False
+        (self.queued if task in self.queued else self.active).remove(task)
         if isinstance(error, Overloaded) and task.restartable and self.active:  # its engine has no room for it yet
             return self._requeue(task, wait=True)
         if error is not None:
@@ -202,6 +214,7 @@ class Scheduler:
     def _requeue(self, task: Task, wait: bool) -> None:
         if wait:
             task.after = [other for other in self.active if other.runner is task.runner] or list(self.active)
+        task.state = State.QUEUED
         self.queued.insert(0, task)
         self._wake.set()
 
@@ -212,8 +225,8 @@ class Scheduler:
 
 def _load(tasks: list[Task]) -> float:
     """The share of the scheduler's time that their listeners need."""
-    listeners = Counter([task.pace for task in tasks if not task.background])
-    return sum(pace.load * count for pace, count in listeners.items() if pace)
+    fed = (task for task in tasks if task.terms.priority is Priority.LIVE and task.state is not State.WAITING_FOR_INPUT)
+    return sum(meter.load * count for meter, count in Counter(map(attrgetter("meter"), fed)).items() if meter)
 
 
 _starting = threading.Lock()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterable, Generator, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Generator, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,14 +16,15 @@ from optim.cache import Cache
 from zerostream.core.errors import Overloaded, RequestError
 from zerostream.core.handle import Handle
 from zerostream.core.parameters import OPEN, describe
+from zerostream.core.pipeline import Pipeline, Scope
 from zerostream.core.requests import Request, as_request_error
+from zerostream.core.state import Priority
 from zerostream.core.workload import Workload
-from zerostream.serving import scheduler
-from zerostream.serving.inbox import Inbox
+from zerostream.serving import pipelines, scheduler
 from zerostream.serving.jobs import Job, StreamJob, job_for
-from zerostream.serving.pump import pump
 from zerostream.serving.runner import Placement, Runner, default_options
-from zerostream.serving.tasks import READING_SECONDS, StreamTask, Task
+from zerostream.serving.tasks import READING_SECONDS, StreamTask, Task, Terms
+from zerostream.serving.transport import Inbox
 
 Switches = str | Iterable[str] | Options | None
 QUEUE = 64
@@ -41,7 +41,6 @@ class BaseService(ABC):
         self.workloads, self.slots, self.queue = workloads, slots, queue
         self._handles: dict[Handle, str | None] = {}
         self._taken, self._counting = Counter[str | None](), threading.Lock()
-        self._background = False
 
     def submit(self, workload: str, parameters: Mapping[str, Any] | Request, options: Switches = None) -> Handle:
         """Check a request and start it. A parameter that can be streamed in may be an iterable, async or not."""
@@ -69,7 +68,11 @@ class BaseService(ABC):
 
     def start(self, job: Job) -> Handle:
         """Raises `Overloaded`, at once, if the workload's slots and queue are all taken."""
-        workload, name = self.workloads[job.workload], None if self._background else job.workload
+        return self._admit(job, job.workload, self._launch)
+
+    def _admit(self, job: Job, name: str | None, launch: Callable[[Job, Handle], None]) -> Handle:
+        """`name` is the workload whose slots and queue it counts against."""
+        workload = self.workloads[job.workload]
         handle = Handle(math.ceil(READ_AHEAD_SECONDS / (workload.step_seconds or READING_SECONDS)))
         with self._counting:
             self.refuse_if_full(name)
@@ -77,7 +80,7 @@ class BaseService(ABC):
             self._taken[name] += 1
         handle.on_finish, handle.check = self._forget, partial(workload.message, job.request)
         try:
-            self._launch(job, handle)
+            launch(job, handle)
         except BaseException:
             self._forget(handle)
             raise
@@ -149,15 +152,20 @@ class Service(BaseService):
             handle.cancel()
             handle.done.wait(2)  # the step in hand ends before the platform takes the GPU back
 
-    def _launch(self, job: Job, handle: Handle) -> None:
-        if conduct := getattr(job, "conduct", None):
-            inner = copy.copy(self)
-            inner._background = True  # its jobs are never refused, and give way to callers' own
-            return pump(conduct(inner, handle), handle, paced=True)
+    def start_child(
+        self, workload: str, request: Request, options: Options, priority: Priority, deadline: float
+    ) -> Handle:
+        """For a pipeline, which has a place already."""
+        launch = partial(self._launch, queue=None, priority=priority, deadline=deadline)
+        return self._admit(self.job(workload, request, options), None, launch)
+
+    def _launch(self, job: Job, handle: Handle, **terms: Any) -> None:
+        if isinstance(job, Pipeline):
+            return pipelines.launch(job, Scope(handle, self.workloads, self.start_child), handle)
         workload = self._workload(job)
         runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
-        task = StreamTask if getattr(type(job), "run", None) is StreamJob.run else Task
-        scheduler.shared().add(task(job, runner, handle, self._slots(workload), self._background, self.queue))
+        kind: type[Task] = StreamTask if getattr(type(job), "run", None) is StreamJob.run else Task
+        scheduler.shared().add(kind(job, runner, handle, Terms(self._slots(workload), **{"queue": self.queue} | terms)))
 
 
 def _checked(workload: Workload, given: Mapping[str, Any]) -> Request:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -75,10 +76,7 @@ class BatchingEngine(Engine):
         session = self.open_batched(self.batch(options), request, options)
         session.forced, session.traced = None if forced is None else forced.contiguous(), []
         try:
-            while not session.ended:
-                for event in session.batch.step([session])[0]:
-                    if isinstance(event, Exception):
-                        raise event
+            deque(self.drive([session], options), maxlen=0)
         finally:
             session.batch.leave(session)
         return session.traced

@@ -22,9 +22,9 @@ from zerostream.core.events import Step
 from zerostream.core.handle import Handle
 from zerostream.frontends.page.refusals import cause
 from zerostream.serving.jobs import Job
-from zerostream.serving.remote import Failure
 from zerostream.serving.remote import GpuCall as GpuCall
 from zerostream.serving.service import BaseService, Service
+from zerostream.serving.transport import Failure
 
 Gpu = BaseService | GpuCall
 WATCH_SECONDS = 0.05

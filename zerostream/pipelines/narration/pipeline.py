@@ -1,9 +1,10 @@
-"""Speech that is more than one session, as jobs that the service conducts. Each is one GPU call."""
+"""Speech that is more than one session, as pipelines."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+import asyncio
+from collections.abc import Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -11,27 +12,26 @@ from typing import Any
 import torch
 
 from optim import Options
-from zerostream.core.events import Delivery, Status, Step
+from zerostream.core.events import Delivery, Status
+from zerostream.core.pipeline import Pipeline, Scope
 from zerostream.core.receipt import Receipt
 from zerostream.core.workload import Workload
 from zerostream.pipelines.narration.mixing import Mixer, Stretcher, emptied
-from zerostream.pipelines.narration.window import PATIENCE, Lookahead
+from zerostream.pipelines.narration.window import Lookahead
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.narration_request import NarrationRequest, PacedRequest, converted
 from zerostream.workloads.speech.request import SpeechRequest
 
 GPU_STREAMS, CPU_STREAMS = 128, 4
-LIVE_SECONDS = 10
-"""A listener gets the lines that start this early as they are made. By then the later ones are whole."""
 LISTED = 20
 """The most segments that a note names. The receipt's own fields have them all."""
 
 
 @dataclass(frozen=True)
-class Narration:
-    """Yields a `Delivery` for each chunk of the finished recording, then the `Receipt`.
+class Narration(Pipeline):
+    """Emits a `Delivery` for each chunk of the finished recording, then the `Receipt`.
 
-    With `kept` it is for a file, and yields only the lines that are missing: as they were spoken, with no pauses, each
+    With `kept` it is for a file, and emits only the lines that are missing: as they were spoken, with no pauses, each
     ended by a chunk of no steps.
     """
 
@@ -56,36 +56,29 @@ class Narration:
         together = 1 if request.path == "single" else GPU_STREAMS / 4
         return start * models + line * (2 + frames / longest.max_steps / together)
 
-    def conduct(self, service: Any, handle: Any) -> Generator[Any, None, None]:
+    async def serve(self, scope: Scope) -> None:
         request = self.request
-        speech = service.workloads[self.workload].serving(request)
-        starts = accumulate((line.seconds / request.script.speed for line in request.script.lines), initial=0.0)
-        window = Lookahead(
-            request,
-            lambda line: service.submit(self.workload, line, self.options),
-            self.streams or (GPU_STREAMS if torch.cuda.is_available() else CPU_STREAMS),
-            speech.config.talker.width,
-            sum(seconds < LIVE_SECONDS for seconds in starts) if self.kept is None else 0,
-            self.kept,
-        )
+        speech: Any = scope.workloads[self.workload].serving(request)
+        streams = self.streams or (GPU_STREAMS if torch.cuda.is_available() else CPU_STREAMS)
+        window = Lookahead(scope, self.workload, request, self.options, streams, speech.config.talker.width, self.kept)
         mixer, steps, status = Mixer(request.script, request.limit), 0, None
-        with closing(window):
-            for event in window:
-                if isinstance(event, Status | Step):
-                    yield event
-                else:
-                    for chunk in mixer.add(*event) if self.kept is None else event[:1]:
-                        if chunk.status and chunk.status != status:
-                            status = chunk.status
-                            yield Status(status, (chunk.segment - 1) / len(request.segments))
-                        steps += chunk.steps
-                        yield Delivery(chunk, steps, window.elapsed_ms)
-                if mixer.cut or handle.cancelled:
+        async with aclosing(window.events()) as events:
+            async for event in events:
+                if isinstance(event, Status):
+                    await scope.emit(event)
+                    continue
+                for chunk in mixer.add(*event) if self.kept is None else event[:1]:
+                    if chunk.status and chunk.status != status:
+                        status = chunk.status
+                        await scope.emit(Status(status, (chunk.segment - 1) / len(request.segments)))
+                    steps += chunk.steps
+                    await scope.emit(Delivery(chunk, steps, window.elapsed_ms))
+                if mixer.cut or scope.cancelled:
                     break
-            yield self._receipt(window, speech, steps, handle.cancelled)
+        await scope.emit(self._receipt(await window.finish(), window, speech, steps, scope.cancelled))
 
-    def _receipt(self, window: Lookahead, speech: Workload, steps: int, cancelled: bool) -> Receipt:
-        total, run_ms = window.finish(), window.elapsed_ms
+    def _receipt(self, total: Receipt, window: Lookahead, speech: Workload, steps: int, cancelled: bool) -> Receipt:
+        run_ms = window.elapsed_ms
         request, kept, count = self.request, self.kept or {}, len(self.request.segments)
         earlier = [index for index, frames in kept.items() if frames >= request.segments[index].cap]
         runaways = sorted(index + 1 for index in window.runaways + earlier)
@@ -123,7 +116,7 @@ class Narration:
 
 
 @dataclass(frozen=True)
-class Paced:
+class Paced(Pipeline):
     """One session, whose chunks go through the tempo filter."""
 
     workload: str
@@ -133,18 +126,22 @@ class Paced:
     def gpu_seconds(self, workload: Workload) -> float:
         return workload.gpu_seconds(self.request, self.options)
 
-    def conduct(self, service: Any, handle: Any) -> Iterator[Any]:
-        plain = converted(self.request, SpeechRequest)
-        pace, latest = Stretcher(self.request.speed), None
-        with service.submit(self.workload, plain, self.options) as session:
-            while (event := session.get(PATIENCE)) is not None:
-                while handle.inbox:
-                    session.send(handle.inbox.popleft())
-                if handle.cancelled:
-                    session.cancel()
+    async def serve(self, scope: Scope) -> None:
+        session = scope.start(self.workload, converted(self.request, SpeechRequest), self.options)
+        stretcher, latest = Stretcher(self.request.speed), None
+
+        async def pass_on() -> None:
+            async for message in scope.messages():
+                session.send(message)
+
+        passing = asyncio.create_task(pass_on())
+        try:
+            async for event in session:
                 if isinstance(event, Delivery) and isinstance(event.chunk, AudioChunk):
                     latest = event
-                    event = replace(event, chunk=pace.add(event.chunk, last=False))
+                    event = replace(event, chunk=stretcher.add(event.chunk, last=False))
                 elif isinstance(event, Receipt) and latest and isinstance(latest.chunk, AudioChunk):
-                    yield replace(latest, chunk=pace.add(emptied(latest.chunk), last=True))
-                yield event
+                    await scope.emit(replace(latest, chunk=stretcher.add(emptied(latest.chunk), last=True)))
+                await scope.emit(event)
+        finally:
+            passing.cancel()

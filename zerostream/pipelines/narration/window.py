@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from optim import Options
 from zerostream.core.errors import RunError
-from zerostream.core.events import Delivery, Status, Step
+from zerostream.core.events import Delivery, Status
+from zerostream.core.handle import Handle
+from zerostream.core.pipeline import Scope
 from zerostream.core.receipt import Receipt
+from zerostream.core.state import Priority
 from zerostream.pipelines.narration.mixing import emptied
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.cloning.voice import Voice
@@ -20,15 +27,14 @@ from zerostream.workloads.speech.narration_request import NarrationRequest, seed
 from zerostream.workloads.speech.request import SpeechRequest
 from zerostream.workloads.speech.text_feed import MIN_FRAMES
 
-PATIENCE = 0.02
-"""Seconds to wait for the line that is due, before looking at the others."""
+LIVE_SECONDS = 10
+"""A listener gets the lines that start this early as they are made. By then the later ones are whole."""
 
 
 @dataclass
 class Take:
     index: int
     request: SpeechRequest
-    handle: Any
     hidden: bool = False
     """It is made only for other lines to continue."""
     may_retry: bool = True
@@ -36,28 +42,35 @@ class Take:
     given: int = 0
     """How many of them have come out."""
     receipt: Receipt | None = None
+    handle: Handle = field(init=False)
+    reading: asyncio.Task[None] = field(init=False)
 
 
 class Lookahead:
-    """Iterating gives (chunk, whether it ends its line), and `Status` and `Step` events in between.
+    """A line comes out once it has ended, as one that runs away is tried again. For a listener, the first few come out
+    as they are made instead, and have only one try.
 
-    A line comes out once it has ended, as one that runs away is tried again. The `live` ones come out as they are
-    made instead, and have only one try. Those in `kept`, which gives their frames, are not made.
+    `kept` says that there is no listener, and gives the frames of the lines that need not be made.
     """
 
     def __init__(
         self,
+        scope: Scope,
+        workload: str,
         request: NarrationRequest,
-        submit: Callable[[SpeechRequest], Any],
+        options: Options,
         streams: int,
         width: int,
-        live: int = 0,
         kept: Mapping[int, int] | None = None,
     ) -> None:
-        self.request, self.streams, self.live, self.kept = request, streams, live, kept or {}
-        self._submit, self._width = submit, width
+        self.request, self.streams, self.kept, script = request, streams, kept or {}, request.script
+        self._scope, self._workload, self._options, self._width = scope, workload, options, width
+        starts = accumulate((line.seconds / script.speed for line in script.lines), initial=0.0)
+        self._due = [seconds if kept is None else math.inf for seconds in starts]
+        """About when each line is played."""
         self._flight: deque[Take] = deque()
         self._waiting = deque(self._order())
+        self._news = asyncio.Queue[Status | Exception | None]()
         self._reference: dict[str, Any] | None = None
         self._sounding, self._said, self._start = False, set[str](), time.perf_counter()
         self.frames = Counter[int]()
@@ -67,38 +80,41 @@ class Lookahead:
         self.retried: list[int] = []
         self.runaways: list[int] = []
 
-    def __iter__(self) -> Iterator[tuple[AudioChunk, bool] | Status | Step]:
-        while self._fill():
-            head = self._flight[0]
-            for take in self._flight:
-                yield from self._read(take, PATIENCE if take is head else 0)
+    async def events(self) -> AsyncGenerator[tuple[AudioChunk, bool] | Status, None]:
+        """(chunk, whether it ends its line), and a `Status` now and then."""
+        while not self._scope.cancelled and self._fill():
+            if isinstance(news := await self._news.get(), Exception) and not self._scope.cancelled:
+                raise news
+            if isinstance(news, Status):
+                yield news
             while self._flight:
                 head = self._flight[0]
-                if not head.hidden and (head.receipt or head.index < self.live):
-                    yield from self._give(head)
-                if not head.receipt:
+                ended = head.receipt is not None  # it may end while its chunks are being taken
+                if not head.hidden and (ended or self._live(head.index)):
+                    for given in self._give(head, ended):
+                        yield given
+                if not ended:
                     break
                 self._flight.popleft()
-            yield Step()
 
     @property
     def elapsed_ms(self) -> float:
         """Less the set-up, which is known only once its session has ended."""
         return max((time.perf_counter() - self._start) * 1e3 - (self.receipt.setup_ms if self.receipt else 0), 1e-3)
 
-    def close(self) -> None:
-        for take in self._flight:
-            take.handle.cancel()
-
-    def finish(self) -> Receipt:
+    async def finish(self) -> Receipt:
         """Stop. The receipt takes in the line that was cut short or, if there was none to make, a single frame."""
-        self.close()
-        last = self._flight[0].handle if self._flight else ()
-        if not (self._flight or self.receipt):
-            last = self._submit(replace(self.request.take(0), max_steps=1))
-        for event in last:
-            if isinstance(event, Receipt):
-                self.receipt = _merged(self.receipt, event)
+        self._scope.close()
+        for take in self._flight:
+            take.reading.cancel()
+        last = self._flight[0].handle if self._flight and not self._flight[0].receipt else None
+        if not (last or self.receipt):
+            last = self._scope.start(self._workload, replace(self.request.take(0), max_steps=1), self._options)
+        if last:
+            async for _ in last:
+                pass
+            assert last.receipt is not None
+            self.receipt = _merged(self.receipt, last.receipt)
         assert self.receipt is not None
         return self.receipt
 
@@ -124,7 +140,9 @@ class Lookahead:
                     line = replace(line, **self._reference)
                 elif any(take.index == request.anchor for take in self._flight):
                     break
-            self._flight.append(Take(index, line, self._submit(line), hidden, index >= self.live))
+            self._flight.append(take := Take(index, line, hidden, not self._live(index)))
+            self._begin(take)
+            take.reading = asyncio.create_task(self._read(take))
             self._waiting.popleft()
             room -= 1
         return bool(self._flight)
@@ -137,21 +155,35 @@ class Lookahead:
         coming = sum(take.request.cap // 2 for take in self._flight)
         return self.frames.total() + kept + coming >= self.request.limit
 
-    def _read(self, take: Take, patience: float) -> Iterator[Status]:
-        while not take.receipt and not isinstance(event := take.handle.get(patience), Step):
-            patience = 0
-            if isinstance(event, Delivery):
-                assert isinstance(event.chunk, AudioChunk)
-                take.chunks.append(event.chunk)
-                self._sounding = True
-            elif isinstance(event, Status):
-                if event.message not in self._said:
-                    self._said.add(event.message)
-                    yield event
-            elif isinstance(event, Receipt) and event.stop_reason != "cancelled":
-                self._end(take, event)
-            else:
-                raise RunError(f"Segment {take.index + 1} was stopped before it ended.")
+    def _live(self, index: int) -> bool:
+        return self._due[index] < LIVE_SECONDS
+
+    def _begin(self, take: Take) -> None:
+        priority = Priority.LIVE if self._live(take.index) else Priority.BACKGROUND
+        deadline = self._start + self._due[take.index]
+        take.handle = self._scope.start(self._workload, take.request, self._options, priority, deadline)
+
+    async def _read(self, take: Take) -> None:
+        try:
+            while not take.receipt:
+                event = await anext(take.handle, None)
+                if isinstance(event, Delivery):
+                    assert isinstance(event.chunk, AudioChunk)
+                    take.chunks.append(event.chunk)
+                    if self._live(take.index) or not self._sounding:
+                        self._sounding = True
+                        self._news.put_nowait(None)
+                elif isinstance(event, Status):
+                    if event.message not in self._said:
+                        self._said.add(event.message)
+                        self._news.put_nowait(event)
+                elif isinstance(event, Receipt) and event.stop_reason != "cancelled":
+                    self._end(take, event)
+                else:
+                    raise RunError(f"Segment {take.index + 1} was stopped before it ended.")
+            self._news.put_nowait(None)
+        except Exception as error:
+            self._news.put_nowait(error)
 
     def _end(self, take: Take, receipt: Receipt) -> None:
         self.receipt = _merged(self.receipt, receipt)
@@ -159,8 +191,8 @@ class Lookahead:
         if ran_away and take.may_retry:
             self.retried += [] if take.hidden else [take.index]
             take.request = replace(take.request, seed=seed_from(take.request.seed, "again"))
-            take.handle, take.chunks, take.may_retry = self._submit(take.request), [], False
-            return
+            take.chunks, take.may_retry = [], False
+            return self._begin(take)
         take.receipt = receipt
         if ran_away and not take.hidden:
             self.runaways.append(take.index)
@@ -170,7 +202,7 @@ class Lookahead:
             voice = Voice(np.zeros(self._width, np.float32), receipt.weights, segment.text, codes)
             self._reference = {"voice": voice, "transcript": segment.tokens}
 
-    def _give(self, take: Take) -> Iterator[tuple[AudioChunk, bool]]:
+    def _give(self, take: Take, ended: bool) -> Iterator[tuple[AudioChunk, bool]]:
         count, number = len(self.request.segments), take.index + 1
         labels: dict[str, Any] = {"segment": number, "words": take.request.segments[0].text, "cut": False}
         labels["status"] = f"Speaking segment {number} of {count}…" if count > 1 else None
@@ -178,7 +210,7 @@ class Lookahead:
         for chunk in fresh:
             self.frames[take.index] += chunk.steps
             yield replace(chunk, **labels), False
-        if take.receipt:
+        if ended:
             yield replace(emptied(take.chunks[-1]), **labels), True
 
 

@@ -1,0 +1,24 @@
+"""Where a request stands with the scheduler, and how urgent it is."""
+
+from __future__ import annotations
+
+from enum import Enum, IntEnum, auto
+
+
+class State(Enum):
+    """QUEUED → RUNNING ⇄ WAITING_… → ENDED. One that must start again, as after a lack of memory, is queued again."""
+
+    PREPARING = auto()
+    """Something slow that it needs, such as its model's weights, is being fetched off the scheduler's thread."""
+    QUEUED = auto()
+    RUNNING = auto()
+    WAITING_FOR_INPUT = auto()
+    WAITING_FOR_READER = auto()
+    ENDED = auto()
+
+
+class Priority(IntEnum):
+    LIVE = 0
+    """Someone is listening. It is admitted only if it can be kept fed."""
+    BACKGROUND = 1
+    """It is admitted after those, whenever there is a slot, and the scheduler promises it no pace."""
