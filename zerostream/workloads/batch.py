@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 
 from optim import Decoder, Graphed, Options, Sampling, Tally
+from optim.batching.buckets import BUCKETS, WIDTH, bucket
 from optim.batching.decoder import BatchedDecoder
+from optim.batching.plan import upload_plan
 from optim.kernels.batched import DRAW
 from optim.measure import tally
 from zerostream.core.engine import Session
@@ -25,10 +27,6 @@ from zerostream.core.errors import Overloaded
 from zerostream.core.events import Ending, Event, Step
 
 SLOTS = 1024
-WIDTH = 256
-"""The most streams in one step. More would gain little, and a new stream's first chunks could come too slowly."""
-BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768)
-"""On a GPU, rows are padded to one of these, each of which has its graphs."""
 FIRST_ROOM = 384
 """Positions set aside after a prompt. A stream that outgrows its cache gets one of twice the size."""
 MEMORY_SHARE = 0.8
@@ -191,7 +189,7 @@ class Batch(ABC, Generic[S]):
                     last_rows.append(count - 1)
         if not count:
             return None
-        rows, draws = self._plan(parts, self.bucket(count), drawn, last_rows, self.bucket(len(drawn)))
+        rows, draws = self._plan(parts, bucket(count, self.device), drawn, last_rows, bucket(len(drawn), self.device))
         self.feeding(rows)
         return (drawn, draws, self.drawing(draws, drawn[0].traced is not None)) if drawn else None
 
@@ -205,13 +203,10 @@ class Batch(ABC, Generic[S]):
         session.prompt = rest if rest.size else None
         return part
 
-    def bucket(self, count: int, buckets: Sequence[int] = BUCKETS) -> int:
-        return next(size for size in buckets if size >= count) if self.device.type == "cuda" else count
-
     def warm(self) -> Iterator[Tensor]:
         """Run each bucket on padding, the largest first so that the rest fit in its memory. Yields each `draws`."""
         for size in reversed(BUCKETS if self.device.type == "cuda" else ()):
-            rows, draws = self._plan([], size, [], [], min(size, self.bucket(WIDTH)))
+            rows, draws = self._plan([], size, [], [], min(size, WIDTH))
             self.feeding(rows)
             self.drawing(draws, False)
             yield draws
@@ -219,16 +214,13 @@ class Batch(ABC, Generic[S]):
     def _plan(
         self, parts: list[np.ndarray], rows: int, drawn: list[S], last_rows: list[int], streams: int
     ) -> tuple[Tensor, Tensor]:
-        padding = np.zeros((4, rows - sum(part.shape[1] for part in parts)), np.int64)
-        padding[1] = -1
         slots = np.array([session.slot for session in drawn] + [SLOTS] * (streams - len(drawn)), np.int64)
         draws = self.draws.take(slots, axis=1)
         draws["row"][:, : len(drawn)] = last_rows
         self.draws["step"][:, slots] += 1
         if drawn and (forced := drawn[0].forced) is not None:  # a traced session is stepped alone
             draws["forced"][:, 0] = forced[len(drawn[0].traced or ())].data_ptr()
-        plan = upload(np.concatenate((np.hstack([*parts, padding]), draws.view(np.int64)), axis=None), self.device)
-        return plan[: 4 * rows].view(4, rows), plan[4 * rows :].view(self.samplers, streams, 8)
+        return upload_plan(parts, rows, draws, self.device)
 
     def _grow(self, session: S, positions: int) -> None:
         if positions > self.rooms[session.slot] and (old := session.cache) is not None:
@@ -239,15 +231,3 @@ class Batch(ABC, Generic[S]):
     def _keep(self, session: S, cache: Tensor) -> None:
         session.cache, self.caches[session.slot] = cache, cache.data_ptr()
         self.rooms[session.slot] = len(cache) * self.decoder.page.positions
-
-
-def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the work that is queued there."""
-    host = torch.from_numpy(values)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
-
-
-def places(draws: Tensor) -> tuple[Tensor, Tensor]:
-    """The `row` and the `slot` of each stream."""
-    halves = draws.view(torch.int32)[0]
-    return halves[:, -2], halves[:, -1]

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from optim import DecoderConfig, kernels
+from optim.batching.buckets import BUCKETS
 from optim.batching.decoder import BatchedDecoder
 from optim.quantisation.weight_only import fp8, int8
 from tests.helpers import random_decoder
-from zerostream.workloads.batch import BUCKETS
 from zerostream.workloads.speech.codec.batched import BatchedCodec, pack
 from zerostream.workloads.speech.codec.model import Codec
 from zerostream.workloads.speech.config import CodecConfig

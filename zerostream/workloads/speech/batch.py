@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,31 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optim import Options, kernels
+from optim.batching.buckets import BUCKETS
 from optim.batching.decoder import BatchedDecoder
+from optim.batching.plan import places, upload
 from optim.layers.sampling import INVALID
 from zerostream.core.errors import RunError
 from zerostream.core.events import Ending
-from zerostream.workloads.batch import (
-    BUCKETS,
-    FIRST_ROOM,
-    SLOTS,
-    STEP,
-    Batch,
-    BatchedSession,
-    places,
-    upload,
-)
+from zerostream.workloads.batch import FIRST_ROOM, SLOTS, STEP, Batch, BatchedSession
 from zerostream.workloads.readback import NOT_FINITE, Readback
 from zerostream.workloads.speech.codec.batched import BatchedCodec
 from zerostream.workloads.speech.codec.batched_vocoder import MAX_FRAMES, BatchedVocoder, Track
 from zerostream.workloads.speech.codec.model import Codec
-from zerostream.workloads.speech.config import CODEBOOKS
+from zerostream.workloads.speech.config import CODEBOOKS, Ids
+from zerostream.workloads.speech.frames import FrameLoop
 from zerostream.workloads.speech.model import SpeechNetwork
+from zerostream.workloads.speech.prompt import Encoder
 from zerostream.workloads.speech.request import CAPACITY, SpeechRequest
 from zerostream.workloads.speech.text_feed import TextFeed
-
-if TYPE_CHECKING:
-    from zerostream.workloads.speech.engine import SpeechEngine
 
 TEXT_BLOCK = 256
 """Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
@@ -49,8 +40,11 @@ MAX_STREAMS_FOR_LONE_FRAME = 192
 class Tables:
     """What the batches of one engine share, whatever their switches."""
 
-    def __init__(self, model: SpeechNetwork, codec: Codec) -> None:
-        self.model, table = model, model.first_table
+    def __init__(
+        self, model: SpeechNetwork, codec: Codec, loop: FrameLoop, ids: Ids, encode: Encoder | None, seeded: bool
+    ) -> None:
+        self.model, self.ids, self.encode, self.seeded, table = model, ids, encode, seeded, model.first_table
+        self.audio_only, self.audio_or_end = loop.audio_only, loop.audio_or_end
         self.codec = BatchedCodec(
             codec, torch.float16 if table.is_cuda and table.element_size() == 2 else torch.float32
         )
@@ -73,7 +67,7 @@ class BatchedSpeech(BatchedSession):
 
     def __init__(self, batch: SpeechBatch, request: SpeechRequest, options: Options) -> None:
         super().__init__(batch, request, options)
-        self.script, voice = TextFeed(request, batch.engine.encode), request.voice
+        self.script, voice = TextFeed(request, batch.tables.encode), request.voice
         self.track = Track(self, batch.vocoder, voice.codes if voice else None)
         self.voiced: Tensor | None = None
         """The sound side of what is left of `prompt`, where that has more than ids."""
@@ -154,14 +148,14 @@ class SpeechBatch(Batch[BatchedSpeech]):
 
     samplers = 2
 
-    def __init__(self, engine: SpeechEngine, model: SpeechNetwork, tables: Tables, options: Options) -> None:
+    def __init__(self, model: SpeechNetwork, tables: Tables, options: Options) -> None:
         super().__init__(model.talker, CAPACITY, options)
-        self.engine, self.model, self.tables, ids, codec = engine, model, tables, engine.config.ids, tables.codec
-        self.vocoder, self.own_bytes = BatchedVocoder(self, codec, engine.seeded), codec.new_state().nbytes
+        self.model, self.tables, ids, codec = model, tables, tables.ids, tables.codec
+        self.vocoder, self.own_bytes = BatchedVocoder(self, codec, tables.seeded), codec.new_state().nbytes
         self.predictor = BatchedDecoder(model.predictor, CODEBOOKS, fused=options.fusion)
         self.predicting = self.graphed(self.predict, "predictor_graph")
         self.biases = self.draws["bias"][0]
-        self.audio_only, self.audio_or_end = engine.loop.audio_only.data_ptr(), engine.loop.audio_or_end.data_ptr()
+        self.audio_only, self.audio_or_end = tables.audio_only.data_ptr(), tables.audio_or_end.data_ptr()
 
         table = model.first_table
         # What a row adds to its text: a slot's last frame, a row of a `voiced` prompt, nothing, or a codec id's vector.

@@ -68,17 +68,20 @@ class SpeechEngine(BatchingEngine):
         return super().open(request, options)
 
     def open_single(self, request: SpeechRequest, options: Options) -> Session:
-        return SpeechSession(self, request, options)
+        script = TextFeed(request, self.encode)
+        frames = self.frames(request, options, None, script)
+        return SpeechSession(request, options, script, frames, self.vocoder, self.upload, self.seeded)
 
     def open_batched(self, batch: SpeechBatch, request: SpeechRequest, options: Options) -> BatchedSpeech:
         self._shared_tables()  # so that they count as used
         return BatchedSpeech(batch, request, options)
 
     def new_batch(self, model: SpeechNetwork, options: Options) -> SpeechBatch:
-        return SpeechBatch(self, model, self._shared_tables(), options)
+        return SpeechBatch(model, self._shared_tables(), options)
 
     def _shared_tables(self) -> Tables:
-        return self._tables.get(None, lambda: Tables(self.model, self.vocoder.codec))
+        parts = self.model, self.vocoder.codec, self.loop, self.config.ids, self.encode, self.seeded
+        return self._tables.get(None, lambda: Tables(*parts))
 
     def frames(
         self,

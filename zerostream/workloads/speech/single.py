@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import chain, repeat
-from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import Tensor
 
 from optim import Options
 from zerostream.core.engine import Session, Steps
 from zerostream.core.events import Ending, Status, Step
 from zerostream.workloads.speech.audio import AudioChunk
+from zerostream.workloads.speech.codec.vocoder import Vocoder
 from zerostream.workloads.speech.frames import Frame
 from zerostream.workloads.speech.request import SpeechRequest
 from zerostream.workloads.speech.text_feed import TextFeed
-
-if TYPE_CHECKING:
-    from zerostream.workloads.speech.engine import SpeechEngine
 
 
 class SpeechSession(Session):
@@ -26,11 +24,20 @@ class SpeechSession(Session):
 
     request: SpeechRequest
 
-    def __init__(self, engine: SpeechEngine, request: SpeechRequest, options: Options) -> None:
-        self.engine, self.script = engine, TextFeed(request, engine.encode)
+    def __init__(
+        self,
+        request: SpeechRequest,
+        options: Options,
+        script: TextFeed,
+        frames: Generator[Frame | None, None, None],
+        vocoder: Vocoder,
+        upload: Callable[[np.ndarray], Tensor],
+        seeded: bool,
+    ) -> None:
+        self.script, self.vocoder, self.seeded = script, vocoder, seeded
         self._decoding: list[Callable[[], AudioChunk]] = []
         self._starved = False
-        super().__init__(request, options, self._speak())
+        super().__init__(request, options, self._speak(frames, upload))
 
     @property
     def waiting(self) -> bool:
@@ -42,25 +49,25 @@ class SpeechSession(Session):
     def ending(self) -> Ending:
         return Ending("cancelled", self.script.ending().details)
 
-    def _speak(self) -> Steps:
-        engine, voice = self.engine, self.request.voice
+    def _speak(self, frames: Generator[Frame | None, None, None], upload: Callable[[np.ndarray], Tensor]) -> Steps:
+        voice = self.request.voice
         try:
             if voice and voice.codes is not None:
-                engine.vocoder.prime(engine.upload(voice.codes), self.options, self)
-            with closing(engine.frames(self.request, self.options, None, self.script)) as frames:
+                self.vocoder.prime(upload(voice.codes), self.options, self)
+            with closing(frames):
                 yield from self._chunks(frames)
         finally:
-            engine.vocoder.reset(self)
+            self.vocoder.reset(self)
         return self.script.ending()
 
     def _chunks(self, frames: Iterator[Frame | None]) -> Iterator[Step | Status | AudioChunk | None]:
         """Chunks have the same sizes at any pace of the text, since the codec's rounding follows their size."""
-        request, script, vocoder = self.request, self.script, self.engine.vocoder
+        request, script, vocoder = self.request, self.script, self.vocoder
         sizes = chain(request.chunk_frames, repeat(request.chunk_frames[-1]))
         size, codes = next(sizes), list[Tensor]()
 
         def decode() -> None:
-            labels = {"seeded": self.engine.seeded, **script.labels}
+            labels = {"seeded": self.seeded, **script.labels}
             self._decoding.append(vocoder.begin(codes, size, self.options, self, **labels))
 
         for frame in frames:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from optim import Options, kernels
+from optim.batching.plan import places, upload
 from optim.layers.sampling import INVALID
 from zerostream.core.errors import RunError
 from zerostream.core.events import Ending
-from zerostream.workloads.batch import FIRST_ROOM, SLOTS, Batch, BatchedSession, places, upload
+from zerostream.workloads.batch import FIRST_ROOM, SLOTS, Batch, BatchedSession
 from zerostream.workloads.readback import NOT_FINITE, Readback
 from zerostream.workloads.text.model import TextConfig, TextNetwork
 from zerostream.workloads.text.reply import Reply, TextChunk

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optim.batching.buckets import bucket
+from optim.batching.plan import upload
 from zerostream.core.errors import RunError
-from zerostream.workloads.batch import Batch, BatchedSession, upload
+from zerostream.workloads.batch import Batch, BatchedSession
 from zerostream.workloads.readback import Readback
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.codec.batched import BatchedCodec, pack
@@ -134,7 +136,7 @@ class BatchedVocoder:
             pieces.append((codes, track.age, track.state))
             track.age, track.decoding = track.age + size, track.decoding + 1
         with self.aside():
-            plan = upload(pack(pieces, self.batch.bucket(frames, BUCKETS)), self.batch.device)
+            plan = upload(pack(pieces, bucket(frames, self.batch.device, BUCKETS)), self.batch.device)
             readback = Readback(self._decode(plan, self.batch.options.fusion)[:frames])
         # A long call is never waited for: the host would be late with the next step.
         urgent = frames <= 2 * BUCKETS[0] and len(chunks[0][1]) <= 2
