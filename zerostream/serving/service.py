@@ -8,6 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -165,7 +166,7 @@ class Service(BaseService):
         workload = self._workload(job)
         runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
         kind: type[Task] = StreamTask if getattr(type(job), "run", None) is StreamJob.run else Task
-        scheduler.shared().add(kind(job, runner, handle, Terms(self._slots(workload), **{"queue": self.queue} | terms)))
+        scheduler.shared().add(kind(job, runner, handle, replace(Terms(self._slots(workload), self.queue), **terms)))
 
 
 def _checked(workload: Workload, given: Mapping[str, Any]) -> Request:

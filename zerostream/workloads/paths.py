@@ -17,13 +17,13 @@ from optim.measure import tally
 from zerostream.core.engine import Engine, Session
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Event
-from zerostream.core.parameters import Parameters
+from zerostream.core.parameters import Parameters, describe
 from zerostream.workloads.batch import Batch, BatchedSession
 
 
 def has_paths(parameters: type[Parameters] | None) -> bool:
     """Whether the workload with these parameters has a batched path."""
-    return parameters is not None and "path" in parameters.__dataclass_fields__
+    return parameters is not None and any("batched" in (each.choices or ()) for each in describe(parameters))
 
 
 class BatchingEngine(Engine):

@@ -34,8 +34,8 @@ def test_a_whole_reply_and_a_streamed_one_are_the_python_apis(server, solo_reply
 
 
 def test_in_a_crowd_tokens_are_gathered_and_none_is_lost(server, monkeypatch):
-    monkeypatch.setattr("zerostream.frontends.http.call.CROWD", 0)
-    monkeypatch.setattr("zerostream.frontends.http.call.GATHER_SECONDS", 0.3)
+    monkeypatch.setattr("zerostream.frontends.http.streams.MAX_UNGATHERED_STREAMS", 0)
+    monkeypatch.setattr("zerostream.frontends.http.streams.GATHER_SECONDS", 0.3)
     chunks = list(server.sdk.chat.completions.create(**{**ASK, "max_tokens": 40}, stream=True))
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == said(server, max_tokens=40)
     assert len(chunks) < 30

@@ -15,7 +15,7 @@ from tests.helpers import eventually
 from zerostream.core.errors import RequestError, RunError
 from zerostream.frontends.cli import main
 from zerostream.frontends.http import Settings
-from zerostream.frontends.http.api import STARTING
+from zerostream.frontends.http.backend import STARTING
 
 CHAT = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -33,7 +33,7 @@ def raw(server, head, body=b""):
 
 
 def handles(server):
-    return [run.handle for call in list(server.api.calls) for run in list(call.runs)]
+    return [handle for call in list(server.api.calls) for handle in list(call.handles)]
 
 
 @pytest.mark.parametrize("fields", [{}, {"response_format": "mp3", "stream_format": "sse"}])

@@ -24,7 +24,7 @@ BLOCKS = re.findall(r"```(\w+)\n(.*?)```", DOCS, re.DOTALL)
 START, CURL, MANY = (code for language, code in BLOCKS if language == "sh")
 SEEDED = re.search(r"`(--models \S+)` serves random weights", DOCS)[1]
 ENVIRONMENT = {**os.environ, "ZEROSTREAM_API_KEY": KEY, "PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT)}
-BARE = "import sys; sys.modules.update(gradio=None, av=None, pydantic=None); import zerostream.__main__"
+BARE = "import sys; sys.modules.update(gradio=None, av=None); import zerostream.__main__"
 
 
 @contextmanager

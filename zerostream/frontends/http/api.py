@@ -1,40 +1,36 @@
-"""The ASGI app: the table of routes, the key in front of it, and the server's state."""
+"""The ASGI app: the table of routes, and the key in front of it."""
 
 from __future__ import annotations
 
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
 
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.routing import Match, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from zerostream.core.workload import Workload
 from zerostream.frontends.http import chat, elevenlabs, models, realtime, speech, transcriptions
+from zerostream.frontends.http.backend import DRAINING, READY, STARTING, Backend
 from zerostream.frontends.http.call import Call
-from zerostream.frontends.http.errors import HttpError, as_http_error, draining, log
-from zerostream.frontends.http.key import OPEN_ROUTES, Key
-from zerostream.frontends.http.metrics import Metrics
-from zerostream.frontends.http.settings import Settings
-from zerostream.frontends.http.sockets import Socket
-from zerostream.frontends.http.voices import Voices
+from zerostream.frontends.http.errors import HttpError, draining, log
+from zerostream.frontends.http.key import OPEN_ROUTES
 from zerostream.frontends.http.wire import json_response
 from zerostream.serving.runner import default_options
-from zerostream.serving.service import BaseService
 from zerostream.serving.warm import Warm
-
-STARTING, READY, DRAINING = "starting", "ready", "draining"
 
 
 async def metrics(call: Call) -> Response:
-    return Response(call.api.metrics.text(), media_type="text/plain; version=0.0.4")
+    backend = call.backend
+    active = Counter(workload for each in backend.calls for workload in each.handles.values())
+    for name in backend.service.workloads:
+        backend.metrics.active_streams(name).set(active[name])
+    return Response(backend.metrics.text(), media_type="text/plain; version=0.0.4")
 
 
 async def sign_in(call: Call) -> Response:
     request = await call.read()
-    return call.api.key.sign_in(await request.body(), secure=request.url.scheme == "https")
+    return call.backend.key.sign_in(await request.body(), secure=request.url.scheme == "https")
 
 
 # An endpoint takes a `Call`, and returns a response unless it has replied by itself.
@@ -54,37 +50,15 @@ ROUTES: list[Route | WebSocketRoute] = [
 ]
 
 
-class Api:
+class Api(Backend):
     """An ASGI app by itself, or with `around`, the front of another."""
 
-    def __init__(
-        self,
-        service: BaseService,
-        settings: Settings | None = None,
-        explain: Callable[[Exception], HttpError] = as_http_error,
-        **labels: str,
-    ) -> None:
-        self.service, self.settings, self.explain = service, settings or Settings(), explain
-        self.key, self.metrics = Key(self.settings.api_key), Metrics(**labels)
-        self.voices = Voices(service.workloads.get("speech"), self.settings.voices)
-        self.state = READY
-        self.calls: set[Call] = set()
-        self.sockets: set[Socket] = set()
-        self._behind: ASGIApp | None = None
+    _behind: ASGIApp | None = None
 
     def around(self, app: ASGIApp) -> Api:
         """As middleware: `app` gets what is not ours, behind the same key."""
         self._behind = app
         return self
-
-    def workload(self, name: str) -> Workload:
-        if name not in self.service.workloads:
-            raise HttpError(404, "model_not_found", f"This server has no {name} model.", "model")
-        return self.service.workloads[name]
-
-    @property
-    def draining(self) -> bool:
-        return self.state == DRAINING
 
     def warm(self) -> None:
         """Put the models that have routes on the GPU, with their graphs. Until then `/health` says to wait."""

@@ -1,100 +1,34 @@
-"""One caller's request or socket: the streams that it starts, its reply, and its line in the log."""
+"""One caller's request or socket: its body, its reply, and its line in the log."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, get_origin
+from contextlib import asynccontextmanager
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from zerostream.core.events import Delivery, Step
-from zerostream.core.parameters import describe
+from zerostream.core.handle import Handle
 from zerostream.core.receipt import Receipt
-from zerostream.frontends.http.errors import HttpError, draining, log
-from zerostream.frontends.http.fields import Fields
+from zerostream.frontends.http.backend import Backend
+from zerostream.frontends.http.bodies import parse
+from zerostream.frontends.http.errors import HttpError, log
 from zerostream.frontends.http.wire import EVENT_STREAM, event, new_id
-from zerostream.serving.jobs import Job
-
-if TYPE_CHECKING:
-    from zerostream.frontends.http.api import Api
 
 LEFT = 499
 """In the log, as in nginx's, the status of a caller who left."""
-CROWD, GATHER_SECONDS = 8, 0.025
-"""Among more streams, tokens gather for this long: a write for each would keep the web server too busy."""
-KINDS = {str: str, bool: bool, int: float, float: float, dict: dict}
-RENAMED = {"text", "prompt", "speaker", "instruct", "model", "speed", "reference_text"}
-"""The parameters that the protocols have their own way to give."""
-
-
-class Run:
-    """A stream of the service's, as a route reads it."""
-
-    receipt: Receipt
-    """Set when the chunks end, unless the route cancelled them."""
-
-    def __init__(self, call: Call, job: Job, asked: float) -> None:
-        self.request, self._workload, self._call, self._asked = job.request, job.workload, call, asked
-        weights = call.api.workload(job.workload).serving(job.request).weights
-        self.headers = {"x-zerostream-seed": str(job.request.seed), "x-zerostream-weights": weights}
-        self._coalesce = job.workload == "text"  # audio's chunks are large already
-        self.handle = call.api.service.start(job)
-        call.runs.add(self)
-        call.api.metrics.add("active_streams", 1, workload=self._workload)
-
-    async def batches(self) -> AsyncIterator[list[Any]]:
-        """The chunks. Tokens that are ready come together: a busy server then writes less often, and catches up."""
-        call, metrics, first = self._call, self._call.api.metrics, True
-        try:
-            async for happened in self.handle:
-                if not (chunks := self._ready(happened)):
-                    continue
-                if first:
-                    first, waited = False, time.perf_counter() - self._asked
-                    metrics.observe("first_chunk_seconds", waited, workload=self._workload)
-                    call.facts.setdefault("first_chunk_ms", f"{waited * 1e3:.1f}")
-                steps = sum(chunk.steps for chunk in chunks)
-                metrics.add("steps_total", steps, workload=self._workload)
-                call.facts["steps"] = call.facts.get("steps", 0) + steps
-                yield chunks
-                if self._coalesce and call.api.service.running > CROWD and not self.handle.done.is_set():
-                    await asyncio.sleep(GATHER_SECONDS)
-            if receipt := self.handle.receipt:
-                self.receipt = receipt
-                metrics.observe("queue_seconds", receipt.queue_ms / 1e3, workload=self._workload)
-                call.note(receipt)
-            if self.handle.cancelled and self in call.runs:
-                raise draining()  # the service stopped it, and what was cut short must not pass for a whole reply
-        finally:
-            self.cancel()
-
-    def cancel(self) -> None:
-        if self in self._call.runs:
-            self._call.runs.remove(self)
-            self._call.api.metrics.add("active_streams", -1, workload=self._workload)
-            if not self.handle.done.is_set():
-                self.handle.cancel()
-
-    def _ready(self, happened: Any) -> list[Any]:
-        chunks = []
-        with suppress(Exception):  # the handle raises it again, once these chunks have been sent
-            while happened is not None and not isinstance(happened, Step):
-                if isinstance(happened, Delivery):
-                    chunks.append(happened.chunk)
-                happened = self.handle.get(0) if self._coalesce else None
-        return chunks
 
 
 class Call:
-    def __init__(self, api: Api, route: str, scope: Scope, receive: Receive, send: Send) -> None:
-        self.api, self.settings, self.route, self.id = api, api.settings, route, new_id("req_")
+    def __init__(self, backend: Backend, route: str, scope: Scope, receive: Receive, send: Send) -> None:
+        self.backend, self.settings, self.route, self.id = backend, backend.settings, route, new_id("req_")
         self.scope, self.receive, self._send = scope, receive, send
-        self.runs: set[Run] = set()
+        self.handles: dict[Handle, str] = {}
+        """Of its streams, with their workloads. They are cancelled if it leaves."""
         self.tasks: set[asyncio.Task[None]] = set()
         """A socket's responses or contexts."""
         self.facts: dict[str, Any] = {}
@@ -134,35 +68,8 @@ class Call:
 
         return Request(self.scope, replay)
 
-    async def fields(self) -> Fields:
-        return Fields.parse(await (await self.read()).body())
-
-    def own(self, workload: str, fields: Fields) -> dict[str, Any]:
-        """Take zerostream's own settings. None of them is a file, as a caller must not name the server's."""
-        parameters: Any = self.api.workload(workload).parameters
-        kinds = (
-            {each.name: KINDS.get(get_origin(each.type) or each.type) for each in describe(parameters)}
-            if parameters
-            else {}
-        )
-        return {
-            name: fields.take(name, kind)
-            for name, kind in {**kinds, "use": str}.items()
-            if kind and name in fields.left and name not in RENAMED
-        }
-
-    async def start(self, workload: str, parameters: Mapping[str, Any]) -> Run:
-        """`parameters` may also hold `use`."""
-        asked, given = time.perf_counter(), {name: value for name, value in parameters.items() if value is not None}
-        use = given.pop("use", self.settings.use)
-        if self.settings.path and workload in ("speech", "text"):
-            given.setdefault("path", self.settings.path)
-        self.api.service.refuse_if_full(workload)
-        # Checking may read a voice, or a whole model on its first request.
-        job = await asyncio.to_thread(self.api.service.job, workload, given, use)
-        if self.left:
-            raise ConnectionResetError
-        return Run(self, job, asked)
+    async def json(self) -> Any:
+        return parse(await (await self.read()).body())
 
     async def respond(self, response: Response) -> None:
         response.headers["x-request-id"] = self.id
@@ -234,9 +141,9 @@ class Call:
 
     def failed(self, error: Exception) -> HttpError:
         """What to tell the caller, who has not yet been told."""
-        told = self.api.explain(error)
+        told = self.backend.explain(error)
         self.facts["error"] = told.code
-        self.api.metrics.add("errors_total", code=told.code)
+        self.backend.metrics.errors(told.code).inc()
         return told
 
     def note(self, receipt: Receipt) -> None:
@@ -246,15 +153,15 @@ class Call:
 
     def leave(self) -> None:
         self.left = True
-        for run in list(self.runs):
-            run.cancel()
+        while self.handles:
+            self.handles.popitem()[0].cancel()
 
     def _close(self) -> None:
         status = LEFT if self.status is None or (self.left and self.status != 101) else self.status
         if self._watcher:
             self._watcher.cancel()
         self.leave()
-        self.api.metrics.add("requests_total", route=self.route, status=status)
+        self.backend.metrics.requests(self.route, status).inc()
         facts = "".join(f" {name}={value}" for name, value in self.facts.items())
         took = (time.perf_counter() - self._begun) * 1e3
         log.info("%s %s %s %d ms=%.1f%s", self.id, self.scope.get("method", "WS"), self.route, status, took, facts)

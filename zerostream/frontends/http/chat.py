@@ -4,55 +4,70 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
-from zerostream.frontends.http.call import Call, Run
-from zerostream.frontends.http.errors import HttpError, invalid
-from zerostream.frontends.http.fields import Fields
-from zerostream.frontends.http.models import model_id
+from zerostream.frontends.http import streams
+from zerostream.frontends.http.bodies import Body, Bounded, Content, Number, only, text_of
+from zerostream.frontends.http.call import Call
+from zerostream.frontends.http.models import served_id
+from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import EVENT_STREAM, event, json_response, new_id
 
 STOCK_MODELS = ("gpt-", "chatgpt-")
 """How OpenAI's names begin. Each means the model that is served."""
-NO_TOOLS: dict[str, tuple[Any, ...]] = {"tools": ([],), "tool_choice": ("none", "auto")}
-NEUTRAL = {
-    **NO_TOOLS,
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "n": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-}
+
+
+class ChatMessage(Body):
+    tool_calls: Annotated[Any, only([])] = None
+    function_call: Annotated[Any, only()] = None
+    audio: Annotated[Any, only()] = None
+    role: Literal["user", "assistant", "system", "developer"] = "user"
+    content: Content
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class ChatBody(Body):
+    model: str | None = None
+    tools: Annotated[Any, only([])] = None
+    tool_choice: Annotated[Any, only("none", "auto")] = None
+    functions: Annotated[Any, only([])] = None
+    function_call: Annotated[Any, only("none", "auto")] = None
+    parallel_tool_calls: Annotated[Any, only(True, False)] = None
+    n: Annotated[Any, only(1)] = None
+    frequency_penalty: Annotated[Any, only(0)] = None
+    presence_penalty: Annotated[Any, only(0)] = None
+    logit_bias: Annotated[Any, only({})] = None
+    logprobs: Annotated[Any, only(False)] = None
+    top_logprobs: Annotated[Any, only(0)] = None
+    response_format: Annotated[Any, only({"type": "text"})] = None
+    modalities: Annotated[Any, only(["text"])] = None
+    reasoning_effort: Annotated[Any, only("none")] = None
+    messages: Annotated[list[ChatMessage], Bounded, Field(min_length=1)] = Field([], validate_default=True)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: Number = None
+    stop: Annotated[list[Any] | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = None
 
 
 async def create(call: Call) -> Response | None:
-    fields = await call.fields()
-    model = model_id(call.api.workload("text"))
-    if (asked := fields.take("model", str, model)).lower() != model.lower() and not asked.startswith(STOCK_MODELS):
-        raise HttpError(404, "model_not_found", f"Unknown model {asked[:40]!r}: this server has {model}.", "model")
-    fields.refuse(NEUTRAL)
-    if not (messages := [_message(message) for message in fields.each("messages")]):
-        raise invalid("messages", "messages must hold at least one message.")
-    streamed, counted = fields.take("stream", bool), fields.inner("stream_options").take("include_usage", bool)
-    if "max_completion_tokens" in fields.left:
-        fields.left["max_tokens"] = fields.take("max_completion_tokens", float)
-    stop = [fields.take("stop", str)] if isinstance(fields.left.get("stop"), str) else fields.take("stop", list)
-    own = call.own("text", fields)
-    fields.finish()
-
-    run = await call.start("text", {**own, "messages": messages, "stop": stop})
+    body, workload = ChatBody.of(await call.json()), call.backend.workload("text")
+    model, given = served_id(workload, body.model, STOCK_MODELS), body.own(workload.parameters)
+    if body.max_completion_tokens is not None:
+        given["max_tokens"] = body.max_completion_tokens
+    messages = [
+        {"role": "system" if each.role == "developer" else each.role, "content": text_of(each.content)}
+        for each in body.messages
+    ]
+    run = await streams.start(call, "text", {**given, "messages": messages, "stop": body.stop})
     head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": model}
-    if streamed:
-        await call.stream(_events(run, head, counted), EVENT_STREAM, run.headers)
+    if body.stream:
+        await call.stream(_events(run, head, body.stream_options.include_usage), EVENT_STREAM, run.headers)
         return None
     message = {
         "role": "assistant",
@@ -63,23 +78,7 @@ async def create(call: Call) -> Response | None:
     return json_response({**whole, "receipt": run.receipt.to_json()}, headers=run.headers)
 
 
-def text_of(message: Fields) -> str:
-    """A message's content is a string, or a list of parts."""
-    if not isinstance(message.left.get("content"), list):
-        return message.require("content", str)
-    parts = message.each("content")
-    for part in parts:
-        part.refuse({"type": ("text", "input_text", "output_text")})
-    return "\n".join(part.require("text", str) for part in parts)
-
-
-def _message(message: Fields) -> dict[str, str]:
-    message.refuse({"tool_calls": ([],), "function_call": (), "audio": ()})
-    role = message.choose("role", "user", "assistant", "system", "developer")
-    return {"role": "system" if role == "developer" else role, "content": text_of(message)}
-
-
-async def _events(run: Run, head: dict[str, Any], counted: bool) -> AsyncIterator[bytes]:
+async def _events(run: ServedStream, head: dict[str, Any], counted: bool) -> AsyncIterator[bytes]:
     head, role = {**head, "object": "chat.completion.chunk"}, {"role": "assistant"}
     async for chunks in run.batches():
         delta = {**role, "content": "".join(chunk.text for chunk in chunks)}
@@ -92,10 +91,10 @@ async def _events(run: Run, head: dict[str, Any], counted: bool) -> AsyncIterato
     yield b"data: [DONE]\n\n"
 
 
-def _reason(run: Run) -> str:
+def _reason(run: ServedStream) -> str:
     return "length" if run.receipt.stop_reason == "max_tokens" else "stop"
 
 
-def _usage(run: Run) -> dict[str, int]:
+def _usage(run: ServedStream) -> dict[str, int]:
     read, made = run.receipt.details["prompt_tokens"], run.receipt.steps
     return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}

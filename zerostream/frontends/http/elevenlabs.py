@@ -9,16 +9,18 @@ import asyncio
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from starlette.datastructures import QueryParams
 
 from zerostream.core.parameters import END, OPEN
-from zerostream.frontends.http.call import Call, Run
+from zerostream.frontends.http import streams
+from zerostream.frontends.http.bodies import Body, only
+from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, invalid
-from zerostream.frontends.http.fields import Fields
 from zerostream.frontends.http.sockets import Socket
-from zerostream.frontends.http.speech import Sound, take_speed
+from zerostream.frontends.http.speech import Sound, Speed
+from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import as_base64
 from zerostream.workloads.speech.config import FRAME_SAMPLES, SAMPLE_RATE
 
@@ -34,13 +36,44 @@ MAX_CHARACTERS = 40_000
 """In one context, which is ElevenLabs' own limit for a request."""
 
 
+class VoiceSettings(Body):
+    speed: Speed = 1
+
+
+class Addressed(Body):
+    context_id: str | None = None
+
+
+class ContextMessage(Addressed):
+    text: str = ""
+    flush: bool = False
+    close_context: bool = False
+    close_socket: bool = False
+
+
+class OpeningMessage(ContextMessage):
+    pronunciation_dictionary_locators: Annotated[Any, only([])] = None
+    instructions: str | None = None
+    voice_settings: VoiceSettings = VoiceSettings()
+
+
+class WholeTextBody(Body):
+    model_id: str | None = None
+    language_code: str | None = None
+    text: str
+    instructions: str | None = None
+    voice_settings: VoiceSettings = VoiceSettings()
+    apply_text_normalization: Annotated[Any, only("auto", "off")] = None
+    apply_language_text_normalization: Annotated[Any, only(False)] = None
+
+
 @dataclass
 class Utterance:
     text: str
     whole: bool
     """It came in one message, so it is spoken as the other routes would speak it."""
     ended: bool = False
-    run: Run | None = None
+    run: ServedStream | None = None
 
     def add(self, text: str) -> None:
         self.text += text
@@ -60,7 +93,7 @@ class SpeechContext:
     speed: float
     queue: asyncio.Queue[Utterance | None] = field(default_factory=asyncio.Queue)
     last: Utterance | None = None
-    run: Run | None = None
+    run: ServedStream | None = None
     characters: int = 0
     held: str = ""
     """Spaces and signs, which are not worth a stream until a word follows them."""
@@ -132,36 +165,35 @@ class MultiStream(Socket):
                 self.contexts[name].cancel()
         await self.send({"error": str(error), "code": error.code, "contextId": name})
 
-    async def handle(self, message: Fields) -> None:
-        self._about = name = message.take("context_id", str)
-        text, flush = message.take("text", str, ""), message.take("flush", bool)
-        context, closes = self.contexts.get(name), message.take("close_context", bool)
+    async def handle(self, content: Any) -> None:
+        self._about = name = Addressed.of(content).context_id
+        message, context = ContextMessage.of(content), self.contexts.get(name)
+        text, flush, closes = message.text, message.flush, message.close_context
         if name in self._failed:
             if closes:
                 del self._failed[name]
         elif context or text:
             if text and context and context.closed:
                 raise invalid("context_id", "The context is closed: wait for isFinal, or give a new context_id.")
-            context = context or self._open(name, message)
+            context = context or self._open(name, OpeningMessage.of(content))
             context.add(text, whole=flush or self.sentences)
             if flush or self.sentences:
                 context.end_utterance()
-            context.flushed |= bool(flush)
+            context.flushed |= flush
             if closes:
                 context.close()
-        if message.take("close_socket", bool):
+        if message.close_socket:
             self.closing = True
             for context in self.contexts.values():
                 if not context.closed:
                     context.close()
         self._about = None
 
-    def _open(self, name: str | None, message: Fields) -> SpeechContext:
+    def _open(self, name: str | None, message: OpeningMessage) -> SpeechContext:
         self.admit()
-        message.refuse({"pronunciation_dictionary_locators": ([],)})
-        parameters = {**self.parameters, **self.call.own("speech", message)}
-        parameters["instruct"] = message.take("instructions", str)
-        self.contexts[name] = context = SpeechContext(name, parameters, take_speed(message.inner("voice_settings")))
+        own = message.own(self.call.backend.workload("speech").parameters, alone=False)
+        parameters = {**self.parameters, **own, "instruct": message.instructions}
+        self.contexts[name] = context = SpeechContext(name, parameters, message.voice_settings.speed)
         self.spawn(self._speak(context))
         return context
 
@@ -180,7 +212,9 @@ class MultiStream(Socket):
 
     async def _utter(self, context: SpeechContext, utterance: Utterance, sound: Sound) -> None:
         text = utterance.text if utterance.whole else OPEN
-        context.run = utterance.run = run = await self.call.start("speech", {**context.parameters, "text": text})
+        context.run = utterance.run = run = await streams.start(
+            self.call, "speech", {**context.parameters, "text": text}
+        )
         if context.cancelled:
             run.cancel()
         elif not utterance.whole:
@@ -217,7 +251,7 @@ def _format(query: Mapping[str, str]) -> tuple[str, int, int | None]:
 def _parameters(call: Call, model: str | None, language: str | None) -> dict[str, Any]:
     if language and language not in LANGUAGES:
         raise invalid("language_code", f"language_code must be one of {', '.join(LANGUAGES)}.")
-    voice = call.api.voices.parameters(call.scope["path_params"]["voice"], model)
+    voice = call.backend.voices.parameters(call.scope["path_params"]["voice"], model)
     return {**voice, "language": LANGUAGES.get(language or "")}
 
 
@@ -226,14 +260,9 @@ async def serve(call: Call) -> None:
 
 
 async def create(call: Call) -> None:
-    fields = await call.fields()
-    call.api.workload("speech")
-    parameters = _parameters(call, fields.take("model_id", str), fields.take("language_code", str))
-    parameters |= {"text": fields.require("text", str), "instruct": fields.take("instructions", str)}
-    sound = Sound(*_format(QueryParams(call.scope["query_string"])), speed=take_speed(fields.inner("voice_settings")))
-    fields.refuse({"apply_text_normalization": ("auto", "off"), "apply_language_text_normalization": (False,)})
-    parameters |= call.own("speech", fields)
-    fields.finish()
-    await sound.open()
-    run = await call.start("speech", parameters)
+    body, workload = WholeTextBody.of(await call.json()), call.backend.workload("speech")
+    given = _parameters(call, body.model_id, body.language_code) | {"text": body.text, "instruct": body.instructions}
+    given |= body.own(workload.parameters)
+    sound = await Sound(*_format(QueryParams(call.scope["query_string"])), speed=body.voice_settings.speed).open()
+    run = await streams.start(call, "speech", given)
     await call.stream(sound.of(run), sound.encoder.format.media_type, run.headers)

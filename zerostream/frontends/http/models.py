@@ -24,11 +24,19 @@ def model_id(workload: Workload) -> str:
     return folder.resolve().name if folder.is_dir() else workload.model
 
 
+def served_id(workload: Workload, asked: str | None, stock: tuple[str, ...]) -> str:
+    """The workload's `model_id`, if that is what was `asked` for, or a name that begins as one of `stock`."""
+    model = model_id(workload)
+    if asked is not None and asked.lower() != model.lower() and not asked.startswith(stock):
+        raise HttpError(404, "model_not_found", f"Unknown model {asked[:40]!r}: this server has {model}.", "model")
+    return model
+
+
 def _models(call: Call) -> list[dict[str, Any]]:
-    workloads, names = call.api.service.workloads, []
+    workloads, names = call.backend.service.workloads, []
     for name in filter(workloads.__contains__, SERVED):
         names += [
-            (each, name) for each in (call.api.voices.models if name == "speech" else [model_id(workloads[name])])
+            (each, name) for each in (call.backend.voices.models if name == "speech" else [model_id(workloads[name])])
         ]
     return [
         {"id": name, "object": "model", "created": STARTED, "owned_by": "zerostream", "workload": workload}
@@ -48,9 +56,9 @@ async def one(call: Call) -> Response:
 
 
 async def speech_models(call: Call) -> Response:
-    models = call.api.voices.models
+    models = call.backend.voices.models
     return json_response({"models": [{"id": name} for name in ["tts-1", *models] if models]})
 
 
 async def voices(call: Call) -> Response:
-    return json_response({"voices": [{"id": name, "name": name} for name in call.api.voices.names]})
+    return json_response({"voices": [{"id": name, "name": name} for name in call.backend.voices.names]})

@@ -3,20 +3,67 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from zerostream.frontends.http.call import Call, Run
-from zerostream.frontends.http.chat import NO_TOOLS, text_of
-from zerostream.frontends.http.errors import HttpError, invalid
-from zerostream.frontends.http.fields import Fields
+from zerostream.frontends.http import streams
+from zerostream.frontends.http.bodies import Body, Bounded, Content, only, text_of
+from zerostream.frontends.http.call import Call
+from zerostream.frontends.http.errors import HttpError, invalid, unsupported
 from zerostream.frontends.http.sockets import Socket
-from zerostream.frontends.http.speech import Sound, take_speed, take_voice, usage
+from zerostream.frontends.http.speech import Sound, Speed, VoiceName, usage
+from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import as_base64, new_id
 from zerostream.workloads.speech.config import SAMPLE_RATE
 
 FORMATS = {"audio/pcm": ("pcm", SAMPLE_RATE), "audio/pcmu": ("ulaw", 8000), "audio/pcma": ("alaw", 8000)}
 DELIVERY = "Delivery instructions:"
 """Clients fill `instructions` with an order to read aloud. Only what follows this is about the voice."""
+
+
+class AudioFormat(Body):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] | None = None
+    rate: Any = None
+
+
+class AudioOutput(Body):
+    format: AudioFormat = AudioFormat()
+    voice: VoiceName = None
+    speed: Speed = None
+
+
+class AudioSettings(Body):
+    output: AudioOutput = AudioOutput()
+
+
+class SessionSettings(Body):
+    tools: Annotated[Any, only([])] = None
+    tool_choice: Annotated[Any, only("none", "auto")] = None
+    output_modalities: Annotated[Any, only(["audio"])] = None
+    audio: AudioSettings = AudioSettings()
+    instructions: str | None = None
+
+
+class Item(Body):
+    type: Annotated[Any, only("message")] = None
+    role: Annotated[Any, only("user")] = None
+    content: Content
+
+
+class ResponseSettings(SessionSettings):
+    metadata: dict[str, Any] | None = None
+    input: Annotated[list[Item], Bounded] | None = None
+
+
+class Identified(Body):
+    event_id: str | None = None
+
+
+class ClientEvent(Identified):
+    type: str
+    session: SessionSettings = SessionSettings()
+    item: dict[str, Any] | None = None
+    response: ResponseSettings = ResponseSettings()
+    response_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,9 +78,9 @@ class Output:
 
 
 @dataclass
-class Reply:
+class OpenResponse:
     id: str = field(default_factory=lambda: new_id("resp_"))
-    run: Run | None = None
+    run: ServedStream | None = None
     cancelled: bool = False
 
 
@@ -41,11 +88,11 @@ class Realtime(Socket):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self.id, self.model, self.output = new_id("sess_"), self.query.get("model"), Output()
-        self.replies: dict[str, Reply] = {}
+        self.replies: dict[str, OpenResponse] = {}
         self.unread = ""
         """The user's messages since the last response that had no input of its own."""
         self._event_id: str | None = None
-        call.api.voices.parameters(None, self.model)
+        call.backend.voices.parameters(None, self.model)
 
     async def emit(self, kind: str, **content: Any) -> None:
         await self.send({"type": kind, "event_id": new_id("event_"), **content})
@@ -57,18 +104,18 @@ class Realtime(Socket):
     async def greet(self) -> None:
         await self.emit("session.created", session=self._session())
 
-    async def handle(self, message: Fields) -> None:
-        self._event_id = message.take("event_id", str)
-        match message.require("type", str):
+    async def handle(self, content: Any) -> None:
+        self._event_id = Identified.of(content).event_id
+        match (message := ClientEvent.of(content)).type:
             case "session.update":
-                self.output = self._changed(message.inner("session"))
+                self.output = self._changed(message.session, "session")
                 await self.emit("session.updated", session=self._session())
             case "conversation.item.create":
-                await self._add(message)
+                await self._add(message.item)
             case "response.create":
-                await self._create(message.inner("response"))
+                await self._create(message.response)
             case "response.cancel":
-                self._cancel(message.take("response_id", str))
+                self._cancel(message.response_id)
             case kind:
                 refusal = f"This server only reads text aloud, and does not support {kind[:60]!r}."
                 raise HttpError(400, "unsupported_event", refusal, "type")
@@ -84,33 +131,33 @@ class Realtime(Socket):
         about = {"id": self.id, "object": "realtime.session", "type": "realtime", "model": self.model}
         return {**about, "output_modalities": ["audio"], "instructions": now.instructions, "audio": {"output": output}}
 
-    def _changed(self, fields: Fields) -> Output:
-        fields.refuse({**NO_TOOLS, "output_modalities": (["audio"],)})
-        now, output = self.output, fields.inner("audio").inner("output")
-        format = output.inner("format")
-        kind = format.choose("type", *dict.fromkeys([now.format, *FORMATS]))
-        format.refuse({"rate": (FORMATS[kind][1],)})
-        voice = take_voice(output, now.voice)
-        self.call.api.voices.parameters(voice, self.model)
-        instructions = fields.take("instructions", str, now.instructions)
-        own = {**now.own, **self.call.own("speech", fields)}
-        return Output(kind, voice, take_speed(output, now.speed), instructions, own)
+    def _changed(self, settings: SessionSettings, where: str) -> Output:
+        now, output, backend = self.output, settings.audio.output, self.call.backend
+        kind, voice = output.format.type or now.format, output.voice.id if output.voice else now.voice
+        if output.format.rate not in (None, FORMATS[kind][1]):
+            raise unsupported(f"{where}.audio.output.format.rate")
+        backend.voices.parameters(voice, self.model)
+        instructions = now.instructions if settings.instructions is None else settings.instructions
+        own = settings.own(backend.workload("speech").parameters, where, alone=False)
+        return Output(kind, voice, output.speed or now.speed, instructions, {**now.own, **own})
 
-    async def _add(self, message: Fields) -> None:
-        item = {"id": new_id("item_"), **message.require("item", dict)}
-        unread = f"{self.unread}\n{_said([Fields(item, 'item')])}"
+    async def _add(self, item: dict[str, Any] | None) -> None:
+        if item is None:
+            raise HttpError(400, "missing_parameter", "item is required.", "item")
+        item = {"id": new_id("item_"), **item}
+        unread = f"{self.unread}\n{text_of(Item.of(item, 'item').content)}"
         if len(unread) > self.call.settings.max_bytes:
             raise invalid("item", "Too much text is waiting to be read: create a response.")
         self.unread = unread
         await self.emit("conversation.item.added", item=item)
         await self.emit("conversation.item.done", item=item)
 
-    async def _create(self, fields: Fields) -> None:
+    async def _create(self, settings: ResponseSettings) -> None:
         self.admit()
-        output, reply = self._changed(fields), Reply()
-        about = {"id": reply.id, "object": "realtime.response", "metadata": fields.take("metadata", dict)}
-        if "input" in fields.left:
-            text = _said(fields.each("input"))
+        output, reply = self._changed(settings, "response"), OpenResponse()
+        about = {"id": reply.id, "object": "realtime.response", "metadata": settings.metadata}
+        if settings.input is not None:
+            text = "\n".join(text_of(item.content) for item in settings.input)
         else:
             text, self.unread = self.unread, ""
         self.replies[reply.id] = reply
@@ -125,7 +172,7 @@ class Realtime(Socket):
             if reply.run:
                 reply.run.cancel()
 
-    async def _respond(self, reply: Reply, about: dict[str, Any], text: str, output: Output) -> None:
+    async def _respond(self, reply: OpenResponse, about: dict[str, Any], text: str, output: Output) -> None:
         try:
             ending = await self._speak(reply, text, output)
         except ConnectionResetError:
@@ -136,14 +183,16 @@ class Realtime(Socket):
         del self.replies[reply.id]
         await self.emit("response.done", response={**about, **ending})
 
-    async def _speak(self, reply: Reply, text: str, output: Output) -> dict[str, Any]:
+    async def _speak(self, reply: OpenResponse, text: str, output: Output) -> dict[str, Any]:
         """Returns what `response.done` says of it."""
         sound = await Sound(*FORMATS[output.format], speed=output.speed).open()
         voice, manner = (
-            self.call.api.voices.parameters(output.voice, self.model),
+            self.call.backend.voices.parameters(output.voice, self.model),
             output.instructions.partition(DELIVERY),
         )
-        reply.run = run = await self.call.start("speech", {**output.own, **voice, "text": text, "instruct": manner[2]})
+        reply.run = run = await streams.start(
+            self.call, "speech", {**output.own, **voice, "text": text, "instruct": manner[2]}
+        )
         if reply.cancelled:
             run.cancel()
         place = {"response_id": reply.id, "item_id": new_id("item_"), "output_index": 0, "content_index": 0}
@@ -159,12 +208,6 @@ class Realtime(Socket):
         content = [{"type": "output_audio", "transcript": text}]
         made = [{**item, "content": content}]
         return {"status": "completed", "output": made, "usage": usage(run), "receipt": run.receipt.to_json()}
-
-
-def _said(items: list[Fields]) -> str:
-    for item in items:
-        item.refuse({"type": ("message",), "role": ("user",)})
-    return "\n".join(map(text_of, items))
 
 
 async def serve(call: Call) -> None:

@@ -17,7 +17,8 @@ from multiprocessing.process import BaseProcess
 import uvicorn
 
 from zerostream.core.errors import RequestError, RunError
-from zerostream.frontends.http.api import DRAINING, READY, STARTING, Api
+from zerostream.frontends.http.api import Api
+from zerostream.frontends.http.backend import DRAINING, READY, STARTING
 from zerostream.frontends.http.errors import log
 from zerostream.serving.link import Host, LinkedService
 from zerostream.serving.service import Service

@@ -11,9 +11,9 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
+from zerostream.frontends.http.bodies import parse
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, draining, overloaded
-from zerostream.frontends.http.fields import Fields
 
 NORMAL, GOING_AWAY, TOO_BIG = 1000, 1001, 1009
 
@@ -22,7 +22,7 @@ class Socket(ABC):
     """A subclass's constructor checks the URL, so what it raises is refused with a status, before the upgrade."""
 
     def __init__(self, call: Call) -> None:
-        call.api.workload("speech")
+        call.backend.workload("speech")
         self.call, self.query = call, QueryParams(call.scope["query_string"])
         self.idle_seconds = call.settings.idle_seconds
         self.closing = False
@@ -30,7 +30,7 @@ class Socket(ABC):
         self._idle: asyncio.Timeout | None = None
 
     @abstractmethod
-    async def handle(self, message: Fields) -> None:
+    async def handle(self, content: Any) -> None:
         """What this raises goes to `report`, and the socket stays open."""
 
     @abstractmethod
@@ -41,9 +41,9 @@ class Socket(ABC):
 
     async def serve(self) -> None:
         call, limit = self.call, self.call.settings.max_sockets
-        if len(call.api.sockets) >= limit:
+        if len(call.backend.sockets) >= limit:
             raise overloaded(f"The server has its limit of {limit:,} sockets.")
-        call.api.sockets.add(self)
+        call.backend.sockets.add(self)
         try:
             await call.receive()
             await call.send({"type": "websocket.accept", "headers": [(b"x-request-id", call.id.encode())]})
@@ -51,7 +51,7 @@ class Socket(ABC):
             code, reason = await self._listen()
             await call.send({"type": "websocket.close", "code": code, "reason": reason})
         finally:
-            call.api.sockets.discard(self)
+            call.backend.sockets.discard(self)
             for task in call.tasks:
                 task.cancel()
 
@@ -61,7 +61,7 @@ class Socket(ABC):
 
     def admit(self) -> None:
         """Before a stream begins."""
-        if self.call.api.draining:
+        if self.call.backend.draining:
             raise draining()
         if len(self.call.tasks) >= (limit := self.call.settings.max_socket_streams):
             raise overloaded(f"A socket may have {limit} streams at once.")
@@ -94,7 +94,7 @@ class Socket(ABC):
                     if len(content) > limit:
                         return TOO_BIG, f"The message is too large: the limit is {limit / 1e6:g} MB."
                     try:
-                        await self.handle(Fields.parse(content))
+                        await self.handle(parse(content))
                     except ConnectionResetError:
                         raise
                     except Exception as error:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from zerostream.frontends.http.call import Call, Run
-from zerostream.frontends.http.errors import invalid
-from zerostream.frontends.http.fields import Fields
+from pydantic import AfterValidator
+
+from zerostream.frontends.http import streams
+from zerostream.frontends.http.bodies import Body, Number, must, string_as
+from zerostream.frontends.http.call import Call
+from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import EVENT_STREAM, as_base64, event
 from zerostream.media.encoders import FASTEST, SLOWEST, AudioEncoder
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.config import SAMPLE_RATE
-
-FORMATS = ("mp3", "opus", "aac", "flac", "wav", "pcm")
 
 
 class Sound:
@@ -37,7 +38,7 @@ class Sound:
     async def finish(self) -> bytes:
         return await self._do(self.encoder.finish)
 
-    async def of(self, run: Run) -> AsyncIterator[bytes]:
+    async def of(self, run: ServedStream) -> AsyncIterator[bytes]:
         async for chunks in run.batches():
             yield await self.add(chunks)
         yield await self.finish()
@@ -46,42 +47,49 @@ class Sound:
         return work(*arguments) if self._plain else await asyncio.to_thread(work, *arguments)
 
 
-def take_voice(fields: Fields, default: str | None = None) -> str | None:
-    if isinstance(fields.left.get("voice"), dict):
-        return fields.inner("voice").require("id", str)
-    return fields.take("voice", str, default)
-
-
-def take_speed(fields: Fields, default: float = 1) -> float:
-    if not SLOWEST <= (speed := fields.take("speed", float, default)) <= FASTEST:
-        raise invalid("speed", f"speed must be from {SLOWEST:g} to {FASTEST:g}.")
+def _speed(speed: float) -> float:
+    if not SLOWEST <= speed <= FASTEST:
+        raise must(f"from {SLOWEST:g} to {FASTEST:g}")
     return speed
 
 
-def usage(run: Run) -> dict[str, int]:
+class VoiceId(Body):
+    id: str
+
+
+Speed = Annotated[Number, AfterValidator(_speed)]
+VoiceName = Annotated[VoiceId | None, string_as(lambda name: {"id": name}, dict)]
+
+
+class SpeechBody(Body):
+    input: str
+    instructions: str | None = None
+    voice: VoiceName = None
+    model: str | None = None
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    speed: Speed = 1
+    stream_format: Literal["audio", "sse"] = "audio"
+
+
+def usage(run: ServedStream) -> dict[str, int]:
     """The output's tokens are frames."""
     read, made = sum(len(segment.tokens) for segment in run.request.segments), run.receipt.steps
     return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
 
 
 async def create(call: Call) -> None:
-    fields = await call.fields()
-    call.api.workload("speech")
-    text, instructions = fields.require("input", str), fields.take("instructions", str)
-    voice = call.api.voices.parameters(take_voice(fields), fields.take("model", str))
-    sound = Sound(fields.choose("response_format", *FORMATS), speed=take_speed(fields))
-    as_events = fields.choose("stream_format", "audio", "sse") == "sse"
-    own = call.own("speech", fields)
-    fields.finish()
-    await sound.open()
-    run = await call.start("speech", {**own, **voice, "text": text, "instruct": instructions})
-    if as_events:
+    body, workload = SpeechBody.of(await call.json()), call.backend.workload("speech")
+    voice = call.backend.voices.parameters(body.voice.id if body.voice else None, body.model)
+    given = {**body.own(workload.parameters), **voice, "text": body.input, "instruct": body.instructions}
+    sound = await Sound(body.response_format, speed=body.speed).open()
+    run = await streams.start(call, "speech", given)
+    if body.stream_format == "sse":
         await call.stream(_events(run, sound), EVENT_STREAM, run.headers)
     else:
         await call.stream(sound.of(run), sound.encoder.format.media_type, run.headers)
 
 
-async def _events(run: Run, sound: Sound) -> AsyncIterator[bytes]:
+async def _events(run: ServedStream, sound: Sound) -> AsyncIterator[bytes]:
     async for audio in sound.of(run):
         yield audio and event({"type": "speech.audio.delta", "audio": as_base64(audio)})
     yield event({"type": "speech.audio.done", "usage": usage(run), "receipt": run.receipt.to_json()})

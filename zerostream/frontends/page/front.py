@@ -16,7 +16,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zerostream.frontends.http import Api, Settings
-from zerostream.frontends.http.api import STARTING
+from zerostream.frontends.http.backend import STARTING
 from zerostream.frontends.http.errors import HttpError, as_http_error, draining, invalid, log
 from zerostream.frontends.http.server import log_requests, on_sigterm
 from zerostream.serving.service import BaseService, Service
