@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import re
-import statistics
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 from zerostream.core.errors import RequestError
-from zerostream.media.documents.document import Block, Document, Kind
-from zerostream.media.documents.typesetting import ends_sentence, has_words
+from zerostream.media.documents.document import Document, Kind
+from zerostream.media.documents.typesetting import has_words
 from zerostream.media.text import LONGEST_SEGMENT, UNSPACED, split, tidy
+from zerostream.media.turns import turns
 
 PAUSES = {
     Kind.ITEM: (0.35, 0.35),
@@ -54,6 +54,14 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Chapter:
+    number: int
+    """From 1."""
+    title: str
+    lines: range
+
+
+@dataclass(frozen=True)
 class Script:
     lines: tuple[Line, ...]
     speed: float = 1.0
@@ -61,14 +69,46 @@ class Script:
     title: str = ""
     author: str = ""
     notes: tuple[str, ...] = ()
+    left_out: frozenset[int] = frozenset()
+    """The lines of the chapters that were not chosen. They stay, so that the others keep their numbers and sound."""
+
+    @cached_property
+    def said(self) -> dict[int, Line]:
+        """By index."""
+        return {index: line for index, line in enumerate(self.lines) if index not in self.left_out}
 
     @property
     def silence(self) -> float:
-        return sum(line.pause for line in self.lines) + self.closing_pause
+        return sum(line.pause for line in self.said.values()) + self.closing_pause
 
     @property
     def seconds(self) -> float:
-        return sum(line.seconds for line in self.lines) / self.speed + self.silence
+        return self.seconds_of(self.said) + self.closing_pause
+
+    def seconds_of(self, indexes: Iterable[int]) -> float:
+        return sum(self.lines[index].seconds / self.speed + self.lines[index].pause for index in indexes)
+
+    @cached_property
+    def chapters(self) -> list[Chapter]:
+        """They cover every line. What comes before the first, or a text with none, goes under the title."""
+        starts = [index for index, line in enumerate(self.lines) if line.chapter or not index]
+        return [
+            Chapter(number, self.lines[start].chapter or self.title or "Start", range(start, end))
+            for number, (start, end) in enumerate(pairwise([*starts, len(self.lines)]), 1)
+        ]
+
+    def only(self, chapters: Iterable[range]) -> Script:
+        """Those with these numbers, in the book's order."""
+        count, wanted = len(self.chapters), list(chapters)
+        if missing := [max(each[0], count + 1) for each in wanted if each[-1] > count]:
+            raise RequestError(f"There is no chapter {missing[0]}: the last is {count}. See --dry-run.")
+        unwanted = (chapter for chapter in self.chapters if not any(chapter.number in each for each in wanted))
+        left_out = frozenset(index for chapter in unwanted for index in chapter.lines)
+        lines, first = list(self.lines), next(index for index in range(len(self.lines)) if index not in left_out)
+        if first:
+            lines[first] = replace(lines[first], pause=0.0)
+        closing = 0.0 if len(lines) - 1 in left_out else self.closing_pause
+        return replace(self, lines=tuple(lines), left_out=left_out, closing_pause=closing)
 
 
 def plain_script(texts: Iterable[str], speed: float = 1.0) -> Script:
@@ -86,7 +126,7 @@ def write_script(
     """A written pause lasts as long as it says, at any speed, and replaces the one that would have fallen there."""
     lines: list[Line] = []
     natural, marked, chapter = 0.0, list[float](), None
-    for block in _turns(document.blocks, cast):
+    for block in turns(document.blocks, cast):
         before, after = PAUSES[block.kind]
         natural = max(natural, before)
         if block.kind is Kind.CHAPTER:
@@ -106,8 +146,8 @@ def write_script(
     if not lines:
         raise RequestError("The text is empty: it has no words to say.")
     heard = {line.speaker for line in lines}
-    notes = tuple(f"{name} is in the cast, but no line begins with “{name}:”." for name in cast if name not in heard)
-    script = Script(tuple(lines), speed, sum(marked), document.title, document.author, notes)
+    silent = (f"{name} is in the cast, but no line begins with that name." for name in cast if name not in heard)
+    script = Script(tuple(lines), speed, sum(marked), document.title, document.author, (*document.notes, *silent))
     if script.silence > 600 + 10 * (script.seconds - script.silence):  # a few bytes could ask for days of it
         raise RequestError(f"The text is nearly all pauses: {script.silence / 60:,.0f} minutes of them.")
     return script
@@ -122,33 +162,3 @@ def _seconds(mark: str) -> float:
     if seconds > LONGEST_PAUSE:
         raise RequestError(f"The pause {tidy(mark)} is too long: the limit is {LONGEST_PAUSE:g} s.")
     return seconds
-
-
-def _turns(blocks: Sequence[Block], cast: Collection[str]) -> Iterator[Block]:
-    """The blocks, cut where the speaker changes. A turn ends with its line, unless that line was only wrapped."""
-    names = {name.casefold(): name for name in cast}
-    width = _wrap_width(blocks) if names else math.inf
-    waiting = None  # a name that stood alone, above its words
-    for block in blocks:
-        if block.kind in (Kind.CHAPTER, Kind.SCENE_BREAK):
-            yield block
-            continue
-        usual = names.get((block.speaker or "").casefold())
-        turns, last = [(waiting or usual, list[str]())], ""
-        for line in block.text.split("\n"):
-            name, *words = re.split("[:：]", line, maxsplit=1)
-            if words and (speaker := names.get(name.strip().casefold())):
-                turns.append((speaker, words))
-            elif turns[-1][0] != usual and ends_sentence(last) and len(f"{last} {line.split(' ')[0]}") < 0.8 * width:
-                turns.append((usual, [line]))
-            else:
-                turns[-1][1].append(line)
-            last = line
-        waiting = None if any(turns[-1][1]) else turns[-1][0]
-        yield from (Block(block.kind, "\n".join(lines), speaker) for speaker, lines in turns if any(lines))
-
-
-def _wrap_width(blocks: Sequence[Block]) -> float:
-    pairs = (pair for block in blocks for pair in pairwise(block.text.split("\n")))
-    wrapped = [len(line) for line, following in pairs if following[:1].islower() and not ends_sentence(line)]
-    return statistics.median(wrapped) if wrapped else math.inf

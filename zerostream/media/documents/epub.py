@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
 from urllib.parse import unquote, urldefrag
 from xml.etree import ElementTree
@@ -16,13 +19,16 @@ from bs4 import Tag
 
 from zerostream.core.errors import RequestError
 from zerostream.media.documents import html
-from zerostream.media.documents.document import MAX_TEXT_BYTES, Block, Document, Kind
+from zerostream.media.documents.document import MAX_TEXT_BYTES, Block, Document, Kind, left_out_notes
+from zerostream.media.documents.unspoken import is_note_mark
 from zerostream.media.files import opened
 
 MAX_UNPACKED_BYTES = 500_000_000
 """With its pictures and fonts, which are never read."""
+MAX_FALLBACKS = 20
 CONTAINER = "META-INF/container.xml"
-_PAGES = ("application/xhtml+xml", "text/html")
+_PAGES = ("application/xhtml+xml", "text/html", "text/x-oeb1-document")
+_SUFFIXES = (".xhtml", ".html", ".htm")
 _UNSPOKEN = ("cover", "title-page", "toc", "copyright-page", "colophon", "notes")
 """In EPUB 2's guide."""
 _TITLE_PAGE = re.compile(r"(^|/)(title[_-]?page|cover)\.\w+$", re.IGNORECASE)
@@ -30,11 +36,35 @@ _NOTES = ("p", "li", "aside", "dl", "div")
 _ENCRYPTED = "The EPUB is encrypted, by DRM or a password: use a copy that is not."
 
 
+class _Role(Enum):
+    """Of a page, as a note would name it."""
+
+    SAID = "a page"
+    FRONT = "a long page that is marked as a cover, a title page or the like"
+    ASIDE = "a page that is outside the reading order"
+    UNREADABLE = "a page that is not text"
+
+
+_UNREMARKED = {_Role.FRONT: 3000, _Role.ASIDE: len("Footnotes:")}
+"""The most characters that such a page can have, and be left out with no note. A page of notes keeps its heading."""
+
+
 def read(path: Path) -> Document:
+    with _opened(path) as book:
+        return book.document()
+
+
+def cover(path: Path) -> bytes | None:
+    with _opened(path) as book:
+        return book.cover()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_Book]:
     with opened(path, "EPUB") as file:
         try:
             with ZipFile(file) as archive:
-                return _Book(archive).document()
+                yield _Book(archive)
         except (BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError) as error:
             raise RequestError(f"The EPUB is damaged, or is not an EPUB: {str(error)[:100]}.") from error
 
@@ -42,6 +72,7 @@ def read(path: Path) -> Document:
 class _Book:
     def __init__(self, archive: ZipFile) -> None:
         self.archive, self.allowance = archive, MAX_TEXT_BYTES
+        self.notes: list[str] = []
         if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_UNPACKED_BYTES:
             limit = MAX_UNPACKED_BYTES / 1e6
             raise RequestError(
@@ -56,48 +87,102 @@ class _Book:
         if (package := self.xml(container).find(".//{*}rootfile")) is None:
             raise RequestError("The EPUB is damaged: it names no package file.")
         self.base = root + package.get("full-path", "")
-        self.package = self.xml(self.base)
+        self.package = self.xml(self.base, mend=True)
         self.items = {item.get("id"): item for item in self.package.iterfind("{*}manifest/{*}item")}
 
     def document(self) -> Document:
-        names = list(self.reading_order())
+        spine = list(self.spine())
+        names = [name for name, role in spine if role is _Role.SAID]
         self.check(names)
         pages = {name: html.parse(self.content(name)) for name in names}
-        contents, blocks = self.contents(pages), list[Block]()
-        _drop_notes(pages)
+        contents, blocks, reader = self.contents(pages), list[Block](), html.Reader()
+        asides = {name: html.parse(self.optional(name)) for name, role in spine if role in _UNREMARKED}
+        _drop_notes({**pages, **asides})
+        sheets = [self.name(item) for item in self.items.values() if item.get("media-type") == "text/css"]
+        placings = html.placings("".join(self.optional(name).decode(errors="replace") for name in sheets))
         for name, page in pages.items():
+            html.apply_placings(page, placings | html.placings("".join(tag.text for tag in page.find_all("style"))))
             chapters = contents[name] if any(contents.values()) else html.chapters_at_headings(page)
             if title := chapters.get(""):
                 blocks.append(Block(Kind.CHAPTER, title))
-            blocks += html.blocks(page, chapters)
+            blocks += reader.blocks(page, chapters)
+        for name, role in spine:
+            text = " ".join(block.text for block in html.Reader().blocks(asides[name], {})) if name in asides else ""
+            if role is _Role.UNREADABLE or len(text) > _UNREMARKED.get(role, math.inf):
+                reader.left_out[role.value].append(text or posixpath.basename(name))
         title, author = (self.package.findtext(f"{{*}}metadata//{{*}}{name}", "") for name in ("title", "creator"))
-        return Document(blocks, " ".join(title.split()), " ".join(author.split()))
+        notes = (*self.notes, *left_out_notes(reader.left_out))
+        return Document(blocks, " ".join(title.split()), " ".join(author.split()), notes)
 
-    def reading_order(self) -> Iterator[str]:
-        guide = (entry for entry in self.package.iterfind("{*}guide/{*}reference") if entry.get("type") in _UNSPOKEN)
-        unspoken = {_resolve(self.base, entry.get("href", "")) for entry in guide}
+    def cover(self) -> bytes | None:
+        """EPUB 3 marks the picture, EPUB 2 names it, and some books have only a page that shows it."""
+        named = {meta.get("content") for meta in self.package.iterfind(".//{*}meta[@name='cover']")}
+        for item in self.items.values():
+            marked = "cover-image" in item.get("properties", "").split() or named & {item.get("id"), item.get("href")}
+            if marked and item.get("media-type", "").startswith("image/"):
+                return self.content(self.name(item))
+        for entry in self.package.iterfind("{*}guide/{*}reference[@type='cover']"):
+            name = _resolve(self.base, entry.get("href", ""))[0]
+            if picture := html.parse(self.optional(name)).find(("img", "image")):
+                return self.content(_resolve(name, str(picture.get("src") or picture.get("xlink:href")))[0])
+        return None
+
+    def spine(self) -> Iterator[tuple[str, _Role]]:
+        """The pages in reading order."""
+        guide = {
+            _resolve(self.base, entry.get("href", "")): entry.get("type")
+            for entry in self.package.iterfind("{*}guide/{*}reference")
+            if entry.get("type") in _UNSPOKEN
+        }
         for entry in self.package.iterfind("{*}spine/{*}itemref"):
             if (item := self.items.get(entry.get("idref"))) is None:
                 raise RequestError(f"The EPUB is damaged: its page {str(entry.get('idref'))[:80]!r} is not listed.")
-            name = self.name(item)
-            aside = entry.get("linear") == "no" or (name, "") in unspoken or "nav" in item.get("properties", "").split()
-            if item.get("media-type") in _PAGES and not aside and not _TITLE_PAGE.search(name):
-                yield name
+            page = self.readable(item)
+            name = self.name(item if page is None else page)
+            listed = guide.get((name, ""))
+            if listed in ("toc", "notes") or "nav" in item.get("properties", "").split():
+                continue
+            if listed or _TITLE_PAGE.search(name):
+                yield from [] if page is None else [(name, _Role.FRONT)]
+            elif page is None:
+                yield name, _Role.UNREADABLE
+            else:
+                yield name, _Role.ASIDE if entry.get("linear") == "no" else _Role.SAID
 
-    def contents(self, pages: Collection[str]) -> dict[str, dict[str, str]]:
+    def readable(self, item: ElementTree.Element | None) -> ElementTree.Element | None:
+        """The item if it is HTML, or else the first of its fallbacks that is. They may run in a circle."""
+        for _ in range(MAX_FALLBACKS):
+            if item is None or item.get("media-type") in _PAGES or item.get("href", "").lower().endswith(_SUFFIXES):
+                return item
+            item = self.items.get(item.get("fallback", ""))
+        return None
+
+    def contents(self, pages: Mapping[str, Tag]) -> dict[str, dict[str, str]]:
         """For each page, the titles of its chapters by the id where each starts.
 
         An entry on the same page as the one that it is listed under is only a section, unless that one is the book.
         """
-        entries = [
-            (*_resolve(base, link), title, above and _resolve(base, above)[0])
-            for base, link, title, above in self.entries()
-        ]
+        try:
+            entries = [
+                (*_resolve(base, link), title, above and _resolve(base, above)[0])
+                for base, link, title, above in self.entries()
+            ]
+        except RequestError:
+            entries = []
+            self.notes.append("The table of contents is damaged, so the chapters are taken from the headings.")
         whole = sum(name in pages and not above for name, _, _, above in entries) == 1
         contents: dict[str, dict[str, str]] = defaultdict(dict)
+        places = {
+            name: {"", *(tag.get("id") or tag.get("name") for tag in page.find_all(True))}
+            for name, page in pages.items()
+        }
+        lost = []
         for name, place, title, above in entries:
-            if name in pages and (whole or name != above):
-                contents[name].setdefault(place, " ".join(title.split()))
+            if name not in self.archive.NameToInfo or (name in pages and contents[name] and place not in places[name]):
+                lost.append(title)
+            elif name in pages and (whole or name != above):
+                contents[name].setdefault(place if place in places[name] else "", " ".join(title.split()))
+        self.notes += left_out_notes({"a chapter mark that leads nowhere": lost} if lost else {})
         return contents
 
     def entries(self) -> Iterator[tuple[str, str, str, str | None]]:
@@ -142,9 +227,18 @@ class _Book:
         with self.archive.open(name) as file:
             return file.read(size + 1)  # with no size, all would be unpacked before the index was found to lie
 
-    def xml(self, name: str) -> ElementTree.Element:
+    def optional(self, name: str) -> bytes:
+        """A file that the book can be read without."""
         try:
-            return ElementTree.fromstring(self.content(name).lstrip())
+            return self.content(name)
+        except RequestError:
+            return b""
+
+    def xml(self, name: str, mend: bool = False) -> ElementTree.Element:
+        """To `mend` is to allow a bare ampersand, as in a title that was typed in."""
+        content = self.content(name).lstrip()
+        try:
+            return ElementTree.fromstring(re.sub(rb"&(?![#\w\0]+;)", b"&amp;", content) if mend else content)
         except (ElementTree.ParseError, LookupError) as error:
             raise RequestError(f"The EPUB is damaged: {name[:80]!r} is not XML ({error}).") from error
 
@@ -163,6 +257,6 @@ def _drop_notes(pages: Mapping[str, Tag]) -> None:
             if mark := marks.get((name, str(tag.get("id") or tag.get("name")))):
                 note = tag if tag.name in _NOTES else tag.find_parent(_NOTES)
                 if note and (note.name in ("li", "aside") or note.get_text(strip=True).lstrip("[(").startswith(mark)):
-                    note["hidden"] = ""
-            elif tag.name == "a" and html.is_note_mark(tag):
+                    note["role"] = "doc-footnote"
+            elif tag.name == "a" and is_note_mark(tag):
                 marks[_resolve(name, str(tag["href"]))] = tag.get_text(strip=True).strip("[]()")

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from bs4 import BeautifulSoup, NavigableString, Tag
+from bs4 import BeautifulSoup, NavigableString, PageElement, Tag
 
+from zerostream.media.documents import numbers
 from zerostream.media.documents.document import Block, Kind
+from zerostream.media.documents.typesetting import has_words
+from zerostream.media.documents.unspoken import LISTED, why_unspoken
+
+LOST_INITIAL = "a picture that seems to be a word's first letter"
+LONGEST_LABEL, LONGEST_SCRIPT = 120, 20
 
 _HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
 _KINDS = {
@@ -19,27 +27,14 @@ _KINDS = {
     ),
     **dict.fromkeys(("ul", "ol", "dl", "table", "caption", "pre", "address", "center", "summary"), Kind.PARAGRAPH),
 }
-_SILENT_TAGS = {
-    "head",
-    "title",
-    "script",
-    "style",
-    "nav",
-    "svg",
-    "rt",
-    "rp",
-    "annotation",
-    "audio",
-    "video",
-    "template",
-}
-# Each is an epub:type, a role less its `doc-`, or a class that converters use for the same.
-_SILENT_PARTS = re.compile(
-    r"(foot|end|rear)?note-?ref|(foot|end|rear)notes?(-\w+)?|fnanchor|backlink|page-?break|pagenum|pageno"
-    r"|toc|landmarks|page-list|cover|titlepage|halftitlepage|copyright-page|imprint|colophon|pg-boilerplate"
-)
-_HIDDEN = re.compile(r"display\s*:\s*none", re.IGNORECASE)
-_MARK = re.compile(r"[\[(]?(\d{1,4}|[*†‡§]+|[a-z]|[ivx]+)[\])]?|↩.?")
+_CELLS = ("td", "th")
+_SET_OFF = ("b", "strong", "i", "em", "span", "cite", "small")
+_PERSONA = re.compile(r"persona|speaker|character", re.IGNORECASE)
+_RAISED = re.compile(r"vertical-align\s*:\s*super|\bsup(er(script)?)?\b", re.IGNORECASE)
+_LOWERED = re.compile(r"\bsub(script)?(?![\w-])", re.IGNORECASE)
+_LETTER = re.compile(r"\[?(?i:(?:illustration|drop[- ]?cap|initial|capital|letter):? )*([“‘\"'«¿¡]?[^\W\d_])\]?")
+_CLASS_RULE = re.compile(r"\w*\.([\w-]+)")
+_PLACING = re.compile(r"(?:vertical-align|float|position)\s*:[^;]*", re.IGNORECASE)
 
 
 def parse(content: str | bytes) -> BeautifulSoup:
@@ -47,72 +42,21 @@ def parse(content: str | bytes) -> BeautifulSoup:
     return BeautifulSoup(content, "html.parser", multi_valued_attributes=None)
 
 
-def blocks(page: Tag, chapters: Mapping[str, str]) -> Iterator[Block]:
-    """`chapters` gives the title of the chapter that starts at each of some ids."""
-    words: list[str] = []
-    stack = [(iter(page.children), Kind.PARAGRAPH, True)]  # not recursion: unclosed tags nest without limit
-
-    def flush() -> Iterator[Block]:
-        if text := "".join(words).strip():
-            yield Block(stack[-1][1], re.sub(r"(?<=\S) +(?=[.,](?:\s|$))(?!\. ?\.)(?<!\. )", "", text))
-        words.clear()
-
-    while stack:
-        children, kind, is_block = stack[-1]
-        node = next(children, None)
-        if node is None:
-            if is_block:
-                yield from flush()
-            stack.pop()
-        elif type(node) is NavigableString:  # its subclasses are comments and declarations
-            words.append(node)
-        elif isinstance(node, Tag):
-            if not (silent := is_silent(node)) and (node.name in _KINDS or node.name == "hr"):
-                yield from flush()
-            if title := chapters.get(str(node.get("id") or node.get("name"))):
-                yield Block(Kind.CHAPTER, title)
-            if silent:
-                continue
-            if node.name == "hr":
-                yield Block(Kind.SCENE_BREAK)
-            words.append(_stands_for(node, words))
-            inner = kind if node.name in ("p", "div") else _KINDS.get(node.name, kind)
-            stack.append((iter(node.children), inner, node.name in _KINDS))
+def placings(stylesheet: str) -> dict[str, str]:
+    """By class, the declarations that take text off its line. Converters give such classes names like `calibre7`."""
+    found = defaultdict[str, str](str)
+    for rule in stylesheet.split("}"):
+        selectors, _, body = rule.rpartition("{")
+        for selector in selectors.rpartition("{")[2].rpartition("*/")[2].split(","):
+            if (named := _CLASS_RULE.fullmatch(selector.strip())) and (declared := _PLACING.findall(body)):
+                found[named[1]] += ";".join(["", *declared])
+    return dict(found)
 
 
-def _stands_for(tag: Tag, words: list[str]) -> str:
-    if tag.name == "break":
-        return f'<break time="{tag["time"]}"/>' if tag.has_attr("time") else "<break/>"
-    if tag.name in ("td", "th") and tag.get_text(strip=True) and (row := "".join(words).rstrip()):
-        words[:] = [row]
-        return " " if row[-1] in ".,;:!?" else ", "
-    return "\n" if tag.name == "br" else ""
-
-
-def is_silent(tag: Tag) -> bool:
-    if tag.name in _SILENT_TAGS or (tag.name == "code" and tag.parent is not None and tag.parent.name == "pre"):
-        return True
-    if tag.has_attr("hidden") or tag.get("aria-hidden") == "true" or _HIDDEN.search(str(tag.get("style"))):
-        return True
-    parts = f"{tag.get('epub:type', '')} {tag.get('role', '')}".replace("doc-", "").split()
-    # As a class, these say only that a page starts there, or may well be on something else.
-    parts += [name for name in str(tag.get("class", "")).lower().split() if "break" not in name and name != "cover"]
-    if any(map(_SILENT_PARTS.fullmatch, parts)):
-        return True
-    if tag.name == "figcaption" or tag.get("class") == "caption":  # converters make one of every picture's `alt`
-        return tag.find_previous_sibling("img") is not None
-    if tag.name == "a" and (target := str(tag.get("href", ""))):
-        return tag.get_text(strip=True) in (target, target.removeprefix("mailto:")) or is_note_mark(tag)
-    return False
-
-
-def is_note_mark(link: Tag) -> bool:
-    """A raised or bracketed link to a place in the book, whose text is only a number or a sign."""
-    text = link.get_text(strip=True)
-    if "#" not in str(link.get("href")) or not _MARK.fullmatch(text):
-        return False
-    raised = link.find("sup") is not None or (link.parent is not None and link.parent.name == "sup")
-    return raised or not (text[0].isalnum() or text[0] == "(")
+def apply_placings(page: Tag, by_class: Mapping[str, str]) -> None:
+    for tag in page.find_all(class_=True) if by_class else ():
+        if declared := "".join(by_class.get(name, "") for name in str(tag["class"]).split()):
+            tag["style"] = f"{tag.get('style', '')}{declared}"
 
 
 def chapters_at_headings(page: Tag) -> dict[str, str]:
@@ -121,5 +65,120 @@ def chapters_at_headings(page: Tag) -> dict[str, str]:
     chapters: dict[str, str] = {}
     for heading in (heading for level in levels[: 2 if levels and len(levels[0]) == 1 else 1] for heading in level):
         heading["id"] = name = f"chapter {len(chapters)}"
-        chapters[name] = " ".join(block.text for block in blocks(heading, {}))
+        chapters[name] = " ".join(block.text for block in Reader().blocks(heading, {}))
     return chapters
+
+
+class _Open(NamedTuple):
+    """An element that is being read."""
+
+    children: Iterator[PageElement]
+    kind: Kind
+    is_block: bool
+    speaker: str | None
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.left_out = defaultdict[str, list[str]](list)
+        """By cause, the text of each part that was passed over, though a reader might expect to hear it."""
+        self._words: list[str] = []
+        self._labels: list[str] = []
+        self._letter, self._letter_apart = "", False
+
+    def blocks(self, page: Tag, chapters: Mapping[str, str]) -> Iterator[Block]:
+        """`chapters` gives the title of the chapter that starts at each of some ids."""
+        # Not recursion: unclosed tags nest without limit.
+        stack = [_Open(iter(page.children), Kind.PARAGRAPH, True, None)]
+        while stack:
+            node = next((outer := stack[-1]).children, None)
+            if node is None:
+                if stack.pop().is_block:
+                    yield from self._flush(outer)
+            elif type(node) is NavigableString:  # its subclasses are comments and declarations
+                self._add(node)
+            elif isinstance(node, Tag):
+                if not (unspoken := why_unspoken(node)) and (node.name in _KINDS or node.name == "hr"):
+                    yield from self._flush(outer)
+                if title := chapters.get(str(node.get("id") or node.get("name"))):
+                    yield Block(Kind.CHAPTER, title)
+                if unspoken:
+                    if unspoken != LISTED and has_words(text := node.get_text()):
+                        self.left_out[unspoken].append(text)
+                elif node.name == "hr":
+                    yield Block(Kind.SCENE_BREAK)
+                elif self._enter(node):
+                    kind = outer.kind if node.name in ("p", "div") else _KINDS.get(node.name, outer.kind)
+                    stack.append(_Open(iter(node.children), kind, node.name in _KINDS, _speaker(node) or outer.speaker))
+
+    @property
+    def _before(self) -> str:
+        return "".join(self._words[-8:])[-40:]
+
+    def _flush(self, within: _Open) -> Iterator[Block]:
+        if text := "".join(self._words).strip():
+            text = re.sub(r"(?<=\S) +(?=[.,](?:\s|$))(?!\. ?\.)(?<!\. )", "", text)
+            yield Block(within.kind, text, within.speaker, tuple(self._labels))
+        self._words, self._labels, self._letter_apart = [], [], True
+
+    def _add(self, text: str) -> None:
+        """A letter that is a picture goes before the next words, unless they have it too."""
+        if self._letter and (words := text.lstrip()):
+            letter, self._letter = self._letter, ""
+            repeated = letter[-1].isupper() and words.lstrip("“‘\"'«¿¡").startswith(letter[-1])
+            if not repeated and (not self._letter_apart or words[0].islower() or words[:2].isupper()):
+                text = letter + (text if letter[-1] in "AIO" and not self._letter_apart else words)
+        if text:
+            self._words.append(text)
+
+    def _enter(self, tag: Tag) -> bool:
+        """Add what the tag itself stands for, and say whether its children are still to be read."""
+        name, looks = tag.name, f"{tag.get('class', '')} {tag.get('style', '')}" if tag.name == "span" else ""
+        formula = tag.parent.name if tag.parent and tag.parent.name in ("msup", "mfrac") else None
+        second = formula if formula and tag.find_previous_sibling(True) else None
+        # A tag that was never closed holds the rest of the page.
+        if (name == "sup" or second == "msup" or _RAISED.search(looks)) and len(tag.get_text()) <= LONGEST_SCRIPT:
+            said = (text for text in tag.strings if text.parent is tag or not why_unspoken(text.parent or tag))
+            whole = "".join(said)
+            self._add(numbers.raised(whole, self._before) + " " * whole[-1:].isspace())
+            return False
+        if (name == "sub" or _LOWERED.search(looks)) and len(tag.get_text()) <= LONGEST_SCRIPT:
+            self._add(numbers.lowered(tag.get_text(), self._before))
+            return False
+        if name == "img":
+            self._picture(tag)
+        elif name == "break":
+            self._add(f'<break time="{tag["time"]}"/>' if tag.has_attr("time") else "<break/>")
+        elif name == "br" or name == "mfrac" or second:
+            self._words.append({"br": "\n", "mfrac": " "}.get(name, "/"))
+        elif name in _CELLS and tag.get_text(strip=True) and (row := "".join(self._words).rstrip()):
+            self._words = [row, " " if row[-1] in ".,;:!?" else ", "]
+        elif not self._before.rpartition("\n")[2].strip() and (label := _label(tag)):
+            self._labels.append(label)
+        return True
+
+    def _picture(self, tag: Tag) -> None:
+        if letter := _LETTER.fullmatch(str(tag.get("alt", "")).strip()):
+            self._letter, self._letter_apart = letter[1], False
+        elif not self._before.strip() and isinstance(rest := tag.next_sibling, str) and rest[:1].islower():
+            self.left_out[LOST_INITIAL].append(rest)
+
+
+def _speaker(tag: Tag) -> str | None:
+    """What heads a table's row or a definition. It is a speaker if the cast has that name."""
+    if tag.name == "tr":
+        head = tag.find(_CELLS)
+        head = head if head and head.find_next_sibling(_CELLS) else None
+    else:
+        head = tag.find_previous_sibling("dt") if tag.name == "dd" else None
+    return head.get_text().strip()[:LONGEST_LABEL] if head else None
+
+
+def _label(tag: Tag) -> str | None:
+    """The text of a tag that starts a line, if it is set off from the rest as a speaker's name would be."""
+    if tag.name not in (*_SET_OFF, *_CELLS, "dt") or len(text := tag.get_text().strip()) > LONGEST_LABEL:
+        return None
+    after = tag.next_sibling if isinstance(tag.next_sibling, str) else ""
+    stopped = text.endswith((".", "—", "–")) or after.lstrip(" ").startswith((".", "—", "–", "(", "["))
+    persona = _PERSONA.search(f"{tag.get('epub:type', '')} {tag.get('class', '')}") and not after.strip()[:1].islower()
+    return text if tag.name not in _SET_OFF or stopped or persona else None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerostream.media.documents.document import MAX_TEXT_BYTES, Block, Document, Kind
+from zerostream.media.documents.numbers import without_line_numbers
 from zerostream.media.documents.typesetting import ends_sentence, has_words, visible
 from zerostream.media.text import read_text
 
@@ -16,6 +17,7 @@ WIDEST_WRAP = 130
 _PAGE_NUMBER = re.compile(r"(?m)^[ \t]*\d{1,4}[ \t]*\n\n{0,3}(?=\f)|(?<=\f)\d{1,4}[ \t]*$")
 _BULLET = re.compile(r"[•◦▪‣●]\s*|[-*]\s+")
 _EMPHASIS = re.compile(r"\b_(?=\S)([^_]{1,500})(?<=\S)_\b")
+_LABEL = re.compile(r"(?m)^_([^_\n]{1,120}?)(?:\._|_\.)")
 _NUMBER = r"\d+|[IVXLC]+|(?i:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|\w+ty(-\w+)?)"
 _CHAPTER = re.compile(
     rf"(?=.{{1,80}}$)((?i:chapter|part|book|chapitre|kapitel|cap[ií]tulo|capitolo|глава) ({_NUMBER})(\W*$|[.:]? [^a-z])"
@@ -29,15 +31,16 @@ def read(path: Path) -> Document:
 
 def blocks(text: str) -> Iterator[Block]:
     text = _PAGE_NUMBER.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-    text = re.sub(r"\n{0,4}\f\n*", "\n", text)
+    text = without_line_numbers(re.sub(r"\n{0,4}\f\n*", "\n", text))
     for lines in _paragraphs([" ".join(line.split()) for line in text.replace("\u2029", "\n\n").splitlines()]):
-        words = _EMPHASIS.sub(r"\1", visible("\n".join(lines)))
+        marked = visible("\n".join(lines))
+        words = _EMPHASIS.sub(r"\1", marked)
         if _CHAPTER.match(words):
             yield from (Block(Kind.CHAPTER, words), Block(Kind.HEADING, words))
         elif (bullet := _BULLET.match(words)) and has_words(words):
             yield Block(Kind.ITEM, words[bullet.end() :])
         else:
-            yield Block(Kind.PARAGRAPH, words)
+            yield Block(Kind.PARAGRAPH, words, labels=tuple(_LABEL.findall(marked)))
 
 
 def _paragraphs(lines: list[str]) -> Iterator[list[str]]:

@@ -12,6 +12,7 @@ import av
 
 from zerostream.core.errors import RequestError
 from zerostream.media.documents.document import MAX_TEXT_BYTES, Block, Document, Kind
+from zerostream.media.documents.numbers import raised
 from zerostream.media.documents.typesetting import ends_sentence
 from zerostream.media.text import read_text
 
@@ -21,6 +22,7 @@ PARAGRAPH_GAP = 2.0
 _TIMES = re.compile(r"\d:\d[\d:.,]{0,12} *--?>.*")
 _VOICE = re.compile(r"<v[.\w-]* ([^<>]*)>")
 _MARKUP = re.compile(r"<rt>[^<]*|<(?!break\b)/?[A-Za-z\d][^<>]*>|\{\\[^{}]*\}|[♪♫]")
+_RAISED = re.compile(r"<sup>([^<>]*)</sup>")
 _TURN = re.compile(r"(?:[-–—](?![\d-])|>>)\s*")
 
 
@@ -34,6 +36,7 @@ def read(path: Path) -> Document:
         for marked in cue.splitlines():
             if voice := _VOICE.search(marked):
                 speaker = unescape(voice[1]).strip()
+            marked = _RAISED.sub(lambda found: raised(found[1], found.string[: found.start()]), marked)
             line = unescape(_MARKUP.sub("", re.sub(r"\\[Nnh]|<br ?/?>", " ", marked))).strip()
             if not line or (rolling and line == last_line):
                 continue

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from zerostream.core.requests import check_size
 from zerostream.media.documents.document import MAX_TEXT_BYTES, Block, Kind
+from zerostream.media.documents.numbers import without_marks
 
 # Besides the soft hyphen, PDF viewers and OCR leave these where they know that a word was broken.
 _BROKEN_WORD = re.compile(r"[\xad\x02\ufffe][ \t]*\n\s*|(?<=\w)¬[ \t]*\n\s*")
@@ -19,10 +19,6 @@ _INVISIBLE = re.compile(
 )
 _LETTERS = {code: unicodedata.normalize("NFKC", chr(code)) for code in (0x132, 0x133, 0x17F, *range(0xFB00, 0xFB07))}
 _PLAIN = _LETTERS | {0x2010: "-", 0x2011: "-"}
-# A raised digit after a short word is more likely a power, as in km².
-_NOTE_MARK = re.compile(
-    r"\[\^[^\]\s]{1,40}\]|(?<=\S)\[\d{1,3}\]|(?:(?<=[.,;:!?”’\"。，])|(?<=[^\W\d⁰¹²³⁴-⁹]{4}))[⁰¹²³⁴-⁹†‡]+"
-)
 _WRAPPED = re.compile(r"\b([^\W\d_]+)-\n(?=([^\W\d_]+))")
 _KEEP_HYPHEN = re.compile(r"well|ill|self|half|non|(twen|thir|for|fif|six|seven|eigh|nine)ty")
 
@@ -35,11 +31,13 @@ def visible(text: str) -> str:
 
 def untypeset(blocks: Sequence[Block]) -> list[Block]:
     """A block of signs alone, such as `* * *`, is a scene break."""
-    texts = [_lines(_NOTE_MARK.sub("", visible(block.text))) for block in blocks]
+    texts = [_lines(without_marks(visible(block.text))) for block in blocks]
     spelling, result = _Spelling(texts), []
     for block, text in zip(blocks, texts, strict=True):
         if block.kind in (Kind.SCENE_BREAK, Kind.CHAPTER) or has_words(text):
-            result.append(replace(block, text=_WRAPPED.sub(spelling.mend, text) if "-\n" in text else text))
+            text = _WRAPPED.sub(spelling.mend, text) if "-\n" in text else text
+            speaker, *labels = (_lines(visible(name)) for name in (block.speaker or "", *block.labels))
+            result.append(Block(block.kind, text, speaker or None, tuple(labels)))
         elif text and block.kind is not Kind.ITEM:
             result.append(Block(Kind.SCENE_BREAK))
     return result
