@@ -70,6 +70,7 @@ def test_a_narration_is_one_gpu_call(service):
 
     result = Result.of(RemoteService(service.workloads, gpu).submit("speech", narration(service, "A. [pause:1s] B.")))
     assert (len(calls), len(result.audio)) == (1, 11 * 1920 + 24_000)
+    assert result.receipt.details["audio_seconds"] == 1.88
 
 
 def test_a_line_that_runs_away_is_tried_again_and_listed_if_it_still_does(service, monkeypatch):
@@ -126,6 +127,7 @@ def test_a_plain_string_is_one_session_with_the_same_frames_at_any_speed(service
     assert isinstance(service.job("speech", given, NONE), StreamJob)
     np.testing.assert_array_equal(quick.codes, usual.codes)
     assert len(quick.audio) == len(usual.audio) / 1.5
+    assert [each.receipt.details["audio_seconds"] for each in (usual, quick)] == [0.72, 0.48]
     streamed = Result.of(service.submit("speech", {**given, "text": iter(["Hello ", "there."]), "speed": 2}))
     assert len(streamed.audio) == 9 * 1920 / 2
 

@@ -198,6 +198,93 @@ def test_a_run_that_was_stopped_carries_on(speak, monkeypatch, capsys, failure, 
     assert Path("a.wav").read_bytes() == Path("whole.wav").read_bytes()
 
 
+def test_a_dry_run_lists_the_chapters_and_shows_the_chosen_ones(capsys):
+    Path("book.md").write_text("Before.\n\n" + "".join(f"# Part {number}\n\nText.\n\n" for number in range(2, 11)))
+    command = ["speech", "--file", "book.md", "--dry-run"]
+    assert main([*command, "--chapters", "9, 2-3,3", "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    assert [each["number"] for each in shown["segments"]] == [2, 3, 4, 5, 16, 17]
+    assert [each["title"] for each in shown["chapters"] if each["chosen"]] == ["Part 2", "Part 3", "Part 9"]
+    assert main(command) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["10", "00:03", "18-19", "Part", "10"]
+    for wrong in ("5-2", "0", "two", "1,"):
+        with pytest.raises(SystemExit):
+            main([*command, "--chapters", wrong])
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    "voice", [[], pytest.param(["--instruct", "Low."], marks=pytest.mark.slow)], ids=["preset", "designed"]
+)
+def test_a_chapter_sounds_as_it_does_in_the_book_and_the_others_keep_their_takes(speak, voice):
+    part = speak("a.wav", "--chapters", "2", "--subtitles", "a.srt", *voice)
+    second = samples("a.wav")
+    assert (part["segments"], part["steps"], cues("a.srt")[0][0]) == (3, 3 * FRAMES, 0)
+    assert speak("a.wav", "--chapters", "1", *voice)["kept_segments"] == 0
+    assert speak("a.wav", *voice)["kept_segments"] == 6
+    speak("whole.wav", "--seed", str(part["seed"]), *voice)
+    assert Path("a.wav").read_bytes() == Path("whole.wav").read_bytes()
+    np.testing.assert_array_equal(samples("a.wav")[-len(second) :], second)
+    shutil.copytree("a.wav.takes", "a.mp3.takes")
+    speak("a.mp3", "--chapters", "2", *voice)
+    assert [each["tags"]["title"] for each in probe("a.mp3", "-show_chapters")["chapters"]] == ["Two"]
+
+
+@needs_ffmpeg
+def test_the_cover_comes_from_the_document_or_the_flag_and_a_bad_one_costs_a_note(speak):
+    from PIL import Image
+
+    def cover(*flags):
+        notes = speak("a.m4b", *flags)["notes"]
+        widths = [each["width"] for each in probe("a.m4b", "-show_streams")["streams"] if "width" in each]
+        return widths, any("cover was left out" in note for note in notes)
+
+    Path("book.md").write_text("---\ncover-image: front.png\n---\nGo.")
+    assert cover() == ([], True)
+    Image.new("RGB", (20, 30)).save("front.png")
+    Image.new("RGB", (40, 30)).save("other.webp")
+    assert (cover(), cover("--cover", "other.webp")) == (([20], False), ([40], False))
+    for version in ("epub2", "epub3") if shutil.which("pandoc") else ():
+        subprocess.run(["pandoc", "book.md", "-t", version, "-o", "a.epub"], check=True, capture_output=True)
+        assert cover("--file", "a.epub") == ([20], False)
+
+
+@pytest.mark.parametrize("flags", [["--speed", "2"], ["--max-frames", "7"], ["--chapters", "2"]])
+def test_the_receipt_gives_the_length_of_the_file(speak, flags):
+    Path("book.md").write_text(f"{BOOK}[pause:1s]")
+    for _ in ("made", "kept"):
+        assert speak("a.wav", *flags)["audio_seconds"] == pytest.approx(len(samples("a.wav")) / 24_000, abs=0.005)
+
+
+@pytest.mark.parametrize("summed", [True, False], ids=["with checksums", "from before them"])
+def test_a_take_that_was_zeroed_or_cut_short_is_made_again(speak, summed):
+    speak("a.wav")
+    whole, frame = Path("a.wav").read_bytes(), takes.FRAME_BYTES
+    harms = [
+        lambda sound: bytes(len(sound)),
+        lambda sound: sound[:frame] + bytes(2 * frame),
+        lambda sound: sound[:4096],
+    ]
+    if summed:
+        harms += [lambda sound: sound[:frame], lambda sound: sound[::-1]]
+    else:
+        Path("a.wav.takes/checksums").unlink()
+    for harm, take in zip(harms, Path("a.wav.takes").glob("*.pcm"), strict=False):
+        take.write_bytes(harm(take.read_bytes()))
+    receipt = speak("a.wav")
+    assert (len(receipt["damaged_segments"]), receipt["kept_segments"]) == (len(harms), 6 - len(harms))
+    assert any("damaged on disk" in note for note in receipt["notes"])
+    assert Path("a.wav").read_bytes() == whole
+
+
+def test_the_file_is_encoded_while_later_lines_are_made(speak, monkeypatch):
+    order, keep = [], takes.Takes.keep
+    monkeypatch.setattr(takes.Takes, "keep", lambda self, chunk: order.append("made") or keep(self, chunk))
+    monkeypatch.setattr("zerostream.media.audio_parts.ParallelEncoder.add", lambda self, pcm: order.append("encoded"))
+    speak("a.m4b")
+    assert list(pairwise(order)).count(("encoded", "made")) == 5
+
+
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     Path("book.md").write_text("# Tides\n\n" + "".join(f"- {number}\n" for number in range(12)))
@@ -251,6 +338,11 @@ def test_a_pipe_gets_a_wav_and_nothing_else(capfdbinary, source):
         ("speech --file book.md --out a.wav --retake 7", "no segment 7 to retake: there are 6"),
         ("speech --file book.md --out a.wav --retake 1 --model seeded-tiny", "give the --seed"),
         ("speech Hi --out a.wav --retake 1", "needs a document"),
+        ("speech --file book.md --out a.wav --chapters 1,2-9", "no chapter 3: the last is 2"),
+        ("speech --file book.md --out a.wav --chapters 2 --retake 1", "it is in another chapter"),
+        ("speech Hi --out a.wav --chapters 1", "Only a document has chapters"),
+        ("speech Hi --out a.wav --cover me.wav", "no place for a cover"),
+        ("speech Hi --out a.m4b --cover me.wav", "not a picture"),
         ("speech Hi --out a.wav --speed nan", "speed must be from"),
         ("speech --file book.md --out a.wav --say missing.txt", "'missing.txt' cannot be read"),
     ],

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from zerostream.media.audio_files import Span
 from zerostream.media.encoders import Tempo
 from zerostream.media.script import Script
+from zerostream.media.tags import Span
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.config import FRAME_SAMPLES, SAMPLE_RATE
 
@@ -21,12 +22,17 @@ class Stretcher:
         self._speed, self._tempo, self._held = speed, Tempo(speed), b""
         self._frames = self._given = 0
 
+    @property
+    def samples(self) -> int:
+        """In all, once the last chunk has come."""
+        return _length(self._frames, self._speed)
+
     def add(self, chunk: AudioChunk, last: bool) -> AudioChunk:
+        self._frames += chunk.steps
         if self._speed == 1:
             return chunk
-        self._frames += chunk.steps
         self._held += self._tempo.add(chunk.pcm()) + (self._tempo.finish() if last else b"")
-        due = 2 * _length(self._frames, self._speed) - self._given
+        due = 2 * self.samples - self._given
         pcm, self._held = self._held[:due].ljust(due if last else 0, b"\0"), self._held[due:]
         self._given += len(pcm)
         return replace(chunk, samples=from_pcm(pcm))
@@ -65,20 +71,25 @@ class Mixer:
 def timeline(script: Script, frames: Sequence[int]) -> list[Span]:
     """Where a `Mixer` puts lines of these lengths."""
     spans, end = [], 0
-    for line, count in zip(script.lines, frames, strict=False):
+    for line, count in zip(script.said.values(), frames, strict=False):
         start = end + round(line.pause * SAMPLE_RATE)
         end = start + _length(count, script.speed)
         spans.append(Span(start, end, line.written))
     return spans
 
 
+def length(script: Script, spans: Sequence[Span]) -> int:
+    """Of the whole recording, in samples."""
+    closing = round(script.closing_pause * SAMPLE_RATE) if len(spans) == len(script.said) else 0
+    return (spans[-1].end if spans else 0) + closing
+
+
 def chapters(script: Script, spans: Sequence[Span]) -> list[Span]:
-    """They cover the whole recording. What comes before the first, or a text with none, goes under the title."""
-    starts = [(span.start, line.chapter) for line, span in zip(script.lines, spans, strict=False) if line.chapter]
-    starts[: bool(script.lines[0].chapter)] = [(0, script.lines[0].chapter or script.title or "Start")]
-    closing = round(script.closing_pause * SAMPLE_RATE) if len(spans) == len(script.lines) else 0
-    ends = [*(start for start, _ in starts[1:]), spans[-1].end + closing]
-    return [Span(start, end, title) for (start, title), end in zip(starts, ends, strict=True)]
+    """They cover the whole recording."""
+    times = {index: span.start for index, span in zip(script.said, spans, strict=False)}
+    heard = [chapter for chapter in script.chapters if chapter.lines[0] in times]
+    edges = [0, *(times[chapter.lines[0]] for chapter in heard[1:]), length(script, spans)]
+    return [Span(start, end, chapter.title) for chapter, (start, end) in zip(heard, pairwise(edges), strict=True)]
 
 
 def from_pcm(pcm: bytes) -> np.ndarray:

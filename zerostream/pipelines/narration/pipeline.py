@@ -16,9 +16,10 @@ from zerostream.core.events import Delivery, Status
 from zerostream.core.pipeline import Pipeline, Scope
 from zerostream.core.receipt import Receipt
 from zerostream.core.workload import Workload
-from zerostream.pipelines.narration.mixing import Mixer, Stretcher, emptied
+from zerostream.pipelines.narration.mixing import Mixer, Stretcher, emptied, length, timeline
 from zerostream.pipelines.narration.window import Lookahead
 from zerostream.workloads.speech.audio import AudioChunk
+from zerostream.workloads.speech.config import SAMPLE_RATE
 from zerostream.workloads.speech.narration_request import NarrationRequest, PacedRequest, converted
 from zerostream.workloads.speech.request import SpeechRequest
 
@@ -61,7 +62,7 @@ class Narration(Pipeline):
         speech: Any = scope.workloads[self.workload].serving(request)
         streams = self.streams or (GPU_STREAMS if torch.cuda.is_available() else CPU_STREAMS)
         window = Lookahead(scope, self.workload, request, self.options, streams, speech.config.talker.width, self.kept)
-        mixer, steps, status = Mixer(request.script, request.limit), 0, None
+        mixer, steps, samples, status = Mixer(request.script, request.limit), 0, 0, None
         async with aclosing(window.events()) as events:
             async for event in events:
                 if isinstance(event, Status):
@@ -71,11 +72,14 @@ class Narration(Pipeline):
                     if chunk.status and chunk.status != status:
                         status = chunk.status
                         await scope.emit(Status(status, (chunk.segment - 1) / len(request.segments)))
-                    steps += chunk.steps
+                    steps, samples = steps + chunk.steps, samples + len(chunk.samples)
                     await scope.emit(Delivery(chunk, steps, window.elapsed_ms))
                 if mixer.cut or scope.cancelled:
                     break
-        await scope.emit(self._receipt(await window.finish(), window, speech, steps, scope.cancelled))
+        receipt = self._receipt(await window.finish(), window, speech, steps, scope.cancelled)
+        if self.kept is not None:
+            samples = length(request.script, timeline(request.script, receipt.details["segment_frames"]))
+        await scope.emit(_lasting(receipt, samples))
 
     def _receipt(self, total: Receipt, window: Lookahead, speech: Workload, steps: int, cancelled: bool) -> Receipt:
         run_ms = window.elapsed_ms
@@ -92,10 +96,10 @@ class Narration(Pipeline):
             reason, steps = "max_frames", min(steps, request.limit)
             lengths = lengths[: 1 + sum(end < request.limit for end in accumulate(lengths))]
             lengths[-1] = request.limit - sum(lengths[:-1])
-            where = f", in segment {len(lengths)} of {count}" if count > 1 else ""
+            where = f", in segment {list(request.script.said)[len(lengths) - 1] + 1} of {count}" if count > 1 else ""
             notes.append(f"Speech stopped at the limit of {request.limit} frames{where}.")
         details = {
-            "segments": count,
+            "segments": len(request.script.said),
             "segment_frames": lengths,
             "kept_segments": len(kept),
             "retried_segments": sorted(index + 1 for index in window.retried),
@@ -142,6 +146,12 @@ class Paced(Pipeline):
                     event = replace(event, chunk=stretcher.add(event.chunk, last=False))
                 elif isinstance(event, Receipt) and latest and isinstance(latest.chunk, AudioChunk):
                     await scope.emit(replace(latest, chunk=stretcher.add(emptied(latest.chunk), last=True)))
+                    event = _lasting(event, stretcher.samples)
                 await scope.emit(event)
         finally:
             passing.cancel()
+
+
+def _lasting(receipt: Receipt, samples: int) -> Receipt:
+    """`audio_seconds` is of the recording, with its pauses and at its pace. The rates stay the model's own."""
+    return replace(receipt, details={**receipt.details, "audio_seconds": round(samples / SAMPLE_RATE, 2)})

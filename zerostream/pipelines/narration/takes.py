@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from zerostream.core.errors import RequestError
 from zerostream.core.outputs import alone, write_file, writing
-from zerostream.media.audio_files import Span, audio_file
-from zerostream.pipelines.narration.mixing import Mixer, chapters, from_pcm
 from zerostream.workloads.speech.audio import AudioChunk
-from zerostream.workloads.speech.config import CODEBOOKS, FRAME_SAMPLES
+from zerostream.workloads.speech.config import FRAME_SAMPLES
 from zerostream.workloads.speech.narration_request import NarrationRequest, digest
 
 FRAME_BYTES = 2 * FRAME_SAMPLES
 _TAKE = re.compile(r"\.?[0-9a-f]{20}\.pcm(\.part|\.lock)?")
+_SUM = re.compile(r"([0-9a-f]{20}) (\d+ [0-9a-f]{8})\n")
 _NAMED_FIELDS = {
     "SpeechRequest": "seed max_steps fixed_length seed_given path model direction segments language voice transcript "
     "sampling predictor_sampling segment_frames open_text chunk_frames",
@@ -47,9 +45,10 @@ class _Spelled:
 
 
 class Takes:
-    """A take's file is named after all that decides its sound, so one that is there is right, and none is ever changed.
+    """A take's file is named after all that decides its sound, so one that is there whole is right.
 
-    `reading.json` has the rest: the seed, how often each line was retaken, and a retake that has yet to finish.
+    `checksums` has a line for each, with its length and CRC-32. `reading.json` has the rest: the seed, how often each
+    line was retaken, and a retake that has yet to finish.
     """
 
     def __init__(self, folder: Path, request: NarrationRequest, settings: object) -> None:
@@ -57,7 +56,10 @@ class Takes:
         voices = {name: _voice(request, name) for name in request.voices}
         lead = None if request.anchor is None else digest(_Spelled(request.take(request.anchor, original=True)))
         self._pieces: list[bytes] = []
-        self._files = []
+        self._files, self._sums = [], folder / "checksums"
+        self.frames: dict[int, int] = {}
+        """Of each line that `kept` found or `keep` has saved."""
+        self.damaged: list[int] = []
         for index, line in enumerate(request.script.lines):
             take, follows = request.take(index), lead if line.speaker is None else None
             parts = (take.segments, take.seed, take.max_steps, take.chunk_frames, take.path)
@@ -70,7 +72,7 @@ class Takes:
     ) -> Iterator[Takes]:
         """`settings` are whatever else changes the sound. Unless the request is `seeded`, an earlier seed is kept.
 
-        If the block ends well, takes that the script no longer has are deleted.
+        If the block ends well, takes that the script no longer has are deleted. Chapters left out keep theirs.
         """
         folder = out.with_name(f"{out.name}.takes")
         record = folder / "reading.json"
@@ -94,26 +96,45 @@ class Takes:
                 write_file(record, json.dumps({"seed": seed, "retakes": retakes, "unfinished": []}))
 
     def kept(self) -> dict[int, int]:
-        """The frames of each line that is there."""
-        sizes = ((index, file.stat().st_size) for index, file in enumerate(self._files) if file.exists())
-        return {index: size // FRAME_BYTES for index, size in sizes if size and not size % FRAME_BYTES}
+        """The frames of each line that is to be said, and is there whole. Those that are not whole are `damaged`."""
+        entries = self._sums.read_text("ascii", "replace") if self._sums.exists() else ""
+        sums = dict(_SUM.findall(entries))
+        for index in self.request.script.said:
+            if (file := self._files[index]).exists():
+                sound = file.read_bytes()
+                if not (sums[file.stem] == _sum(sound) if file.stem in sums else _seems_whole(sound)):
+                    self.damaged.append(index)
+                    continue
+                if file.stem not in sums:
+                    self._record(index, sound)
+                self.frames[index] = len(sound) // FRAME_BYTES
+        return dict(self.frames)
 
     def keep(self, chunk: AudioChunk) -> None:
         """A line is written when the chunk of no steps that ends it comes."""
         self._pieces.append(chunk.pcm())
         if not chunk.steps:
-            write_file(self._files[chunk.segment - 1], b"".join(self._pieces))
+            index, sound = chunk.segment - 1, b"".join(self._pieces)
+            self._record(index, sound)
+            write_file(self._files[index], sound)
+            self.frames[index] = len(sound) // FRAME_BYTES
             self._pieces.clear()
 
-    def write(self, out: Path, spans: Sequence[Span], progress: Callable[[], object] = lambda: None) -> None:
-        """Put the takes together, at the times of the `timeline`. `progress` is called after each."""
-        script, mixer = self.request.script, Mixer(self.request.script, self.request.limit)
-        with audio_file(out, script.title or out.stem, script.author, chapters(script, spans), spans[-1].end) as add:
-            for number, file in enumerate(self._files[: len(spans)], 1):
-                samples, codes = from_pcm(file.read_bytes()), np.empty((0, CODEBOOKS), np.int64)
-                for chunk in mixer.add(AudioChunk(len(samples) // FRAME_SAMPLES, samples, codes, segment=number), True):
-                    add(chunk.pcm())
-                progress()
+    def read(self, index: int) -> bytes:
+        return self._files[index].read_bytes()
+
+    def _record(self, index: int, sound: bytes) -> None:
+        with self._sums.open("a", encoding="ascii") as sums:
+            sums.write(f"{self._files[index].stem} {_sum(sound)}\n")
+
+
+def _sum(sound: bytes) -> str:
+    return f"{len(sound)} {zlib.crc32(sound):08x}"
+
+
+def _seems_whole(sound: bytes) -> bool:
+    """For a take with no checksum. A model's silence is hardly ever exact, and a take that is made again is no loss."""
+    return bool(sound) and not len(sound) % FRAME_BYTES and bytes(FRAME_BYTES) not in sound
 
 
 def _voice(request: NarrationRequest, name: str | None) -> str:

@@ -65,7 +65,8 @@ class Lookahead:
     ) -> None:
         self.request, self.streams, self.kept, script = request, streams, kept or {}, request.script
         self._scope, self._workload, self._options, self._width = scope, workload, options, width
-        starts = accumulate((line.seconds / script.speed for line in script.lines), initial=0.0)
+        lengths = (line.seconds / script.speed * (index in script.said) for index, line in enumerate(script.lines))
+        starts = accumulate(lengths, initial=0.0)
         self._due = [seconds if kept is None else math.inf for seconds in starts]
         """About when each line is played."""
         self._flight: deque[Take] = deque()
@@ -120,8 +121,8 @@ class Lookahead:
 
     def _order(self) -> Iterator[tuple[int, bool]]:
         request, anchor = self.request, self.request.anchor
-        wanted = [index for index in range(len(request.segments)) if index not in self.kept]
-        replaced = anchor is not None and (anchor in self.kept or request.names[anchor] in request.retakes)
+        wanted = [index for index in request.script.said if index not in self.kept]
+        replaced = anchor is not None and (anchor not in wanted or request.names[anchor] in request.retakes)
         if anchor is not None and replaced and any(request.script.lines[index].speaker is None for index in wanted):
             yield anchor, True
         yield from ((index, False) for index in wanted)
