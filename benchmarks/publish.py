@@ -208,16 +208,38 @@ def transcription() -> str:
     return f"{found['device']}, {found['date']}.\n\n" + _table(["", "ms a window", "Speed"], rows)
 
 
+def books() -> str:
+    found = _result("books")
+    titles = {
+        "characters": "Characters",
+        "segments": "Segments",
+        "speech_seconds": "Speech, s",
+        "generation_seconds": "Generation, s",
+        "realtime_factor": "Times real time",
+        "first_audio_ms": "First chunk, ms",
+        "total_seconds": "To the finished M4B, s",
+        "host_mb": "Host memory, MB",
+        "gpu_mb": "GPU memory, MB",
+    }
+    first = found["books"][0]
+    keys = [key for key in titles if first.get(key) is not None]
+    table = _table([titles[key] for key in keys], [[f"{row[key]:,}" for key in keys] for row in found["books"]])
+    if "total_seconds" in first:
+        return f"{first['device']} and {found['cores']} CPU cores, {found['date']}.\n\n{table}"
+    unmeasured = "This is generation alone: the time with encoding beside it has not been measured."
+    return f"{first['device']}, {found['date']}. {unmeasured}\n\n{table}"
+
+
 def pages() -> dict[Path, str]:
     """What each generated or partly generated file should hold."""
     one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile, transcription)
-    sections = {make.__name__: make for make in (*one_stream, under_load, published, profile_load)}
+    sections = {make.__name__: make for make in (*one_stream, under_load, published, profile_load, books)}
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {
         path: marked.sub(
             lambda match: f"<!-- {match[1]} -->\n{sections[match[1]]()}\n<!-- /{match[1]} -->", path.read_text("utf-8")
         )
-        for path in (ROOT / "README.md", ROOT / "docs" / "performance.md")
+        for path in (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "books.md")
     }
     speech = recorded()["speech"]
     assert isinstance(speech, Ablation)
