@@ -57,43 +57,70 @@ def rotated(wide, cos, sin, BLOCK: tl.constexpr):
 # fmt: off
 @triton.jit
 def chained_activate(
-    raw, scale, bias, out, out_scale,
-    WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
+    raw, scale, bias, ahead, out, out_scale,
+    WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, AHEAD: tl.constexpr, AHEAD_BLOCK: tl.constexpr,
     SCALED: tl.constexpr, GELU: tl.constexpr, QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
 ):
     # Two blocks, because the next power of two above 8,960 would leave nearly half of the lanes idle.
     zero = wait_for_producer(CHAINED)
-    row, first, rest = tl.program_id(0) + zero, tl.arange(0, FRONT) + zero, FRONT + tl.arange(0, BACK) + zero
+    row = (tl.program_id(0) + zero).to(tl.int64)
+    first, rest = tl.arange(0, FRONT) + zero, FRONT + tl.arange(0, BACK) + zero
     front = load_finished(raw, scale, bias, row, first, first < WIDTH, WIDTH, SCALED)
     back = load_finished(raw, scale, bias, row, rest, rest < WIDTH, WIDTH, SCALED)
     if GELU:
         front, back = tanh_gelu(front), tanh_gelu(back)
+    if AHEAD > 0:
+        before = tl.arange(0, AHEAD_BLOCK) + zero
+        lead = tl.load(ahead + row * AHEAD + before, before < AHEAD, 0.0).to(tl.float32)
     if QUANTISE:
-        inverse = inverse_scale(out_scale, row, tl.maximum(tl.max(tl.abs(front)), tl.max(tl.abs(back))))
+        largest = tl.maximum(tl.max(tl.abs(front)), tl.max(tl.abs(back)))
+        if AHEAD > 0:
+            largest = tl.maximum(largest, tl.max(tl.abs(lead)))
+        inverse = inverse_scale(out_scale, row, largest)
         front, back = front * inverse, back * inverse
-    tl.store(out + row * WIDTH + first, front.to(out.dtype.element_ty))
-    tl.store(out + row * WIDTH + rest, back.to(out.dtype.element_ty), rest < WIDTH)
+        if AHEAD > 0:
+            lead *= inverse
+    if AHEAD > 0:
+        tl.store(out + row * (AHEAD + WIDTH) + before, lead.to(out.dtype.element_ty), before < AHEAD)
+    tl.store(out + row * (AHEAD + WIDTH) + AHEAD + first, front.to(out.dtype.element_ty))
+    tl.store(out + row * (AHEAD + WIDTH) + AHEAD + rest, back.to(out.dtype.element_ty), rest < WIDTH)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["run"])
+def chained_add(
+    x, raw, scale, bias, gate, total, run,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SCALED: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+):
+    zero = wait_for_producer(CHAINED)
+    row, at = (tl.program_id(0) + zero).to(tl.int64), tl.arange(0, BLOCK) + zero
+    inside = at < WIDTH
+    delta = load_finished(raw, scale, bias, row, at, inside, WIDTH, SCALED)
+    if GATED:
+        delta *= tl.load(gate + (tl.program_id(0) // run).to(tl.int64) * WIDTH + at, inside, 0.0).to(tl.float32)
+    wide = tl.load(x + row * WIDTH + at, inside, 0.0).to(tl.float32) + delta
+    tl.store(total + row * WIDTH + at, wide.to(total.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["run"])
 def chained_add_norm(
-    x, raw, scale, bias, gate, gain, shift, total, out, out_scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EPS: tl.constexpr,
+    x, raw, scale, bias, gate, gain, shift, total, out, out_scale, run,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EPS: tl.constexpr, GATE_STRIDE: tl.constexpr, STRIDE: tl.constexpr,
     ADD: tl.constexpr, SCALED: tl.constexpr, GATED: tl.constexpr, QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
 ):
     zero = wait_for_producer(CHAINED)
-    row, at = tl.program_id(0) + zero, tl.arange(0, BLOCK) + zero
-    inside = at < WIDTH
+    row, at = (tl.program_id(0) + zero).to(tl.int64), tl.arange(0, BLOCK) + zero
+    inside, own = at < WIDTH, (tl.program_id(0) // run).to(tl.int64)
     wide = tl.load(x + row * WIDTH + at, inside, 0.0).to(tl.float32)
     if ADD:
         delta = load_finished(raw, scale, bias, row, at, inside, WIDTH, SCALED)
         if GATED:
-            delta *= tl.load(gate + at, inside, 0.0).to(tl.float32)
+            delta *= tl.load(gate + own * GATE_STRIDE + at, inside, 0.0).to(tl.float32)
         rounded = (wide + delta).to(total.dtype.element_ty)
         tl.store(total + row * WIDTH + at, rounded, inside)
         wide = rounded.to(tl.float32)
     centred = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
-    normed = rms_normed(centred, gain, at, WIDTH, EPS) + tl.load(shift + at, inside, 0.0).to(tl.float32)
+    normed = rms_normed(centred, gain + own * STRIDE, at, WIDTH, EPS)
+    normed += tl.load(shift + own * STRIDE + at, inside, 0.0).to(tl.float32)
     store_row(out, out_scale, row, at, normed, WIDTH, QUANTISE)
 
 
@@ -126,6 +153,29 @@ def chained_split_heads(
     tl.store(queries + head * (tokens * SIZE) + within, q.to(queries.dtype.element_ty), inside)
     tl.store(keys + head * (capacity * SIZE) + within, k.to(keys.dtype.element_ty), inside)
     tl.store(values + head * (capacity * SIZE) + within, v.to(values.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "start", "length"])
+def chained_place_heads(
+    raw, scale, bias, weight, rotary, out, tokens, start, length,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_S: tl.constexpr,
+    NORMED: tl.constexpr, EPS: tl.constexpr, ROTATE: tl.constexpr, SCALED: tl.constexpr, CHAINED: tl.constexpr,
+):
+    row = tl.program_id(0) + wait_for_producer(CHAINED)
+    head, lane = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_S)[None, :]
+    at, inside, token = head * SIZE + lane, (head < HEADS) & (lane < SIZE), start + row % tokens
+    wide = load_finished(raw, scale, bias, row.to(tl.int64), at, inside, HEADS * SIZE, SCALED)
+    if NORMED == SIZE:
+        wide *= tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + EPS)[:, None]
+        wide *= tl.load(weight + lane, lane < SIZE, 0.0).to(tl.float32)
+    elif NORMED > 0:
+        wide *= tl.rsqrt(tl.sum(wide * wide) / NORMED + EPS) * tl.load(weight + at, inside, 0.0).to(tl.float32)
+    if ROTATE:
+        cos, sin = tl.split(tl.reshape(tl.load(rotary + token * SIZE + lane, lane < SIZE, 0.0), (1, BLOCK_S // 2, 2)))
+        a, b = tl.split(tl.reshape(wide, (BLOCK_H, BLOCK_S // 2, 2)))
+        wide = tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (BLOCK_H, BLOCK_S))
+    slot = (row // tokens * length + token).to(tl.int64)
+    tl.store(out + slot * (HEADS * SIZE) + at, wide.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -186,26 +236,37 @@ def attend_prompt(q: Tensor, text: Tensor, rows: Tensor) -> Tensor:
     return out
 
 
-def activate(product: Product, gelu: bool = False, quantise: bool = False) -> Rows:
-    tokens, width = product.raw.shape
-    rows, front = _new_rows(product.raw, tokens, width, quantise), power_of_two(width + 1) // 2
+def activate(product: Product, gelu: bool = False, quantise: bool = False, ahead: Tensor | None = None) -> Rows:
+    tokens, width, lead = product.raw.shape[0], int(product.raw.shape[1]), 0 if ahead is None else int(ahead.shape[1])
+    rows, front = _new_rows(product.raw, tokens, lead + width, quantise), power_of_two(width + 1) // 2
     launch(
-        chained_activate, (tokens,), *_operands(product), rows[0], rows[-1],
+        chained_activate, (tokens,), *_operands(product), product.raw if ahead is None else ahead, rows[0], rows[-1],
         WIDTH=width, FRONT=front, BACK=power_of_two(max(width - front, 16)),
-        SCALED=product.scale is not None, GELU=gelu, QUANTISE=quantise, num_warps=8 if width > 4096 else 2,
+        AHEAD=lead, AHEAD_BLOCK=power_of_two(max(lead, 16)), SCALED=product.scale is not None, GELU=gelu,
+        QUANTISE=quantise, num_warps=8 if width > 4096 else 4 if width > 2048 else 2,
     )
     return rows
+
+
+def add(x: Tensor, delta: Product, gate: Tensor | None) -> Tensor:
+    tokens, width, total = x.shape[0], int(x.shape[1]), torch.empty_like(x)
+    launch(
+        chained_add, (tokens,), x, *_operands(delta), x if gate is None else gate, total, _run(tokens, gate),
+        WIDTH=width, BLOCK=power_of_two(width), SCALED=delta.scale is not None, GATED=gate is not None,
+    )
+    return total
 
 
 def add_norm(
     x: Tensor, delta: Product | None, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float, quantise: bool
 ) -> tuple[Tensor, Rows]:
-    tokens, width = x.shape
+    tokens, width = x.shape[0], int(x.shape[1])
     total, rows = x if delta is None else torch.empty_like(x), _new_rows(x, tokens, width, quantise)
     launch(
         chained_add_norm, (tokens,), x, *_operands(delta or Product(x)), gain if gate is None else gate, gain, shift,
-        total, rows[0], rows[-1],
+        total, rows[0], rows[-1], _run(tokens, gate, gain),
         WIDTH=width, BLOCK=power_of_two(width), EPS=eps, ADD=delta is not None,
+        GATE_STRIDE=width * (gate is not None and gate.ndim > 1), STRIDE=width * (gain.ndim > 1),
         SCALED=delta is not None and delta.scale is not None, GATED=gate is not None, QUANTISE=quantise,
     )
     return total, rows
@@ -234,6 +295,22 @@ def split_heads(
     return queries
 
 
+def place_heads(
+    product: Product, weight: Tensor | None, eps: float, rotary: Tensor | None, out: Tensor, start: int
+) -> None:
+    rows, heads, size = product.raw.shape[0], int(out.shape[2]), int(out.shape[3])
+    normed = 0 if weight is None else int(weight.shape[0])
+    together = power_of_two(heads) if normed > size else min(8, power_of_two(heads))
+    launch(
+        chained_place_heads, (rows, -(-heads // together)), *_operands(product),
+        product.raw if weight is None else weight, product.raw if rotary is None else rotary, out,
+        rows // out.shape[0], start, out.shape[1],
+        HEADS=heads, SIZE=size, BLOCK_H=together, BLOCK_S=power_of_two(size),
+        NORMED=normed, EPS=eps, ROTATE=rotary is not None, SCALED=product.scale is not None,
+        num_warps=4 if together * size > 1024 else 2,
+    )
+
+
 def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
     heads, kv_splits, tokens, size = parts.shape
     rows = _new_rows(parts, tokens, heads * size, quantise)
@@ -249,6 +326,11 @@ def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
 def _operands(product: Product) -> list[Tensor]:
     """A kernel takes a pointer for each operand, and ignores those that its constants leave out."""
     return [product.raw if operand is None else operand for operand in product]
+
+
+def _run(tokens: int, *modulations: Tensor | None) -> int:
+    """How many rows share one row of the modulations."""
+    return next((tokens // each.shape[0] for each in modulations if each is not None and each.ndim > 1), tokens)
 
 
 def _new_rows(like: Tensor, tokens: int, width: int, quantise: bool) -> Rows:

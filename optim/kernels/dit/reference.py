@@ -28,9 +28,15 @@ class Product(NamedTuple):
     bias: Tensor | None = None
 
 
-def activate(product: Product, gelu: bool = False, quantise: bool = False) -> Rows:
-    wide = _finished(product)
-    return _rows(F.gelu(wide, approximate="tanh") if gelu else wide, product.raw.dtype, quantise)
+def activate(product: Product, gelu: bool = False, quantise: bool = False, ahead: Tensor | None = None) -> Rows:
+    """The columns of `ahead` come first in each row, as they are."""
+    wide = F.gelu(_finished(product), approximate="tanh") if gelu else _finished(product)
+    return _rows(wide if ahead is None else torch.cat((ahead.float(), wide), 1), product.raw.dtype, quantise)
+
+
+def add(x: Tensor, delta: Product, gate: Tensor | None) -> Tensor:
+    """`x + gate * delta`. A modulation such as `gate` is [width], or [n, width] for n equal runs of rows."""
+    return (x.float() + _finished(delta) * (1 if gate is None else _spread(gate, x))).to(x.dtype)
 
 
 def add_norm(
@@ -38,8 +44,11 @@ def add_norm(
 ) -> tuple[Tensor, Rows]:
     """The residual `x + gate * delta`, and its LayerNorm times `gain` plus `shift`."""
     if delta is not None:
-        x = (x.float() + _finished(delta) * (1 if gate is None else gate.float())).to(x.dtype)
-    return x, _rows(F.layer_norm(x.float(), gain.shape, gain.float(), shift.float(), eps), x.dtype, quantise)
+        x = add(x, delta, gate)
+    if gain.ndim == 1:
+        return x, _rows(F.layer_norm(x.float(), gain.shape, gain.float(), shift.float(), eps), x.dtype, quantise)
+    normed = F.layer_norm(x.float(), gain.shape[1:], eps=eps)
+    return x, _rows(normed * _spread(gain, x) + _spread(shift, x), x.dtype, quantise)
 
 
 def rms_norm(product: Product, weight: Tensor, eps: float) -> Tensor:
@@ -57,6 +66,21 @@ def split_heads(
     q, k, v = (part.unflatten(-1, (heads, size)).transpose(0, 1) for part in (q, k, v))
     keys[:, : len(rotary)], values[:, : len(rotary)] = rotate(k, rotary), v
     return rotate(q, rotary).to(keys.dtype).contiguous()
+
+
+def place_heads(
+    product: Product, weight: Tensor | None, eps: float, rotary: Tensor | None, out: Tensor, start: int
+) -> None:
+    """Write one stream's Q, K or V into `out` [batch, tokens, heads, size], from token `start` on.
+
+    It is RMS-normed over as many values as `weight` has, a head's or a token's. `rotary` covers all of `out`'s tokens.
+    """
+    wide = _finished(product)
+    if weight is not None:
+        wide = F.rms_norm(wide.unflatten(1, (-1, *weight.shape)), weight.shape, weight.float(), eps)
+    wide = wide.reshape(out.shape[0], -1, *out.shape[2:])
+    end = start + wide.shape[1]
+    out[:, start:end] = wide if rotary is None else rotate(wide, rotary[start:end, None])
 
 
 def merge_heads(parts: Tensor, log_sums: Tensor | None, quantise: bool) -> Rows:
@@ -90,6 +114,13 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 def _finished(product: Product) -> Tensor:
     raw, scale, bias = product
     return raw.float() if scale is None or bias is None else raw.float() * scale[:, None] + bias.float()
+
+
+def _spread(modulation: Tensor, x: Tensor) -> Tensor:
+    if modulation.ndim == 1:
+        return modulation.float()
+    runs = modulation.shape[0]
+    return modulation.float()[:, None].expand(runs, x.shape[0] // runs, -1).flatten(0, 1)
 
 
 def _rows(wide: Tensor, dtype: torch.dtype, quantise: bool) -> Rows:

@@ -44,6 +44,16 @@ def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
             random(tokens, width) + 2, delta, gate, random(width), random(width), 1e-6, fp8
         )
         found[f"{name} total"] = (total,)
+    found["ahead"] = run.activate(product(wide), True, fp8, 9 * random(tokens, width))
+    for runs in (1, tokens):
+        gate, gain, shift = (random(runs, width, dtype=torch.float32) for _ in range(3))
+        total, found[f"{runs} runs"] = run.add_norm(random(tokens, width), product(width), gate, gain, shift, 1e-6, fp8)
+        found[f"{runs} runs total"] = (total,)
+        found[f"{runs} runs added"] = (run.add(random(tokens, width), product(width), gate),)
+    for batch, normed, turned in ((1, size, True), (tokens, width, True), (1, width, False), (1, 0, False)):
+        out, turns = random(batch, tokens + 3, heads, size), random(tokens + 3, size // 2, 2, dtype=torch.float32)
+        run.place_heads(product(width), random(normed) if normed else None, 1e-6, turns if turned else None, out, 2)
+        found[f"placed {batch} {normed}"] = (out,)
     for rows in (0, 5, 32, 79, 80):
         text, length = random(2, heads, 80, size), torch.tensor([rows], device=like.device)
         found[f"prompt of {rows}"] = (run.attend_prompt(random(70, width), text, length),)
@@ -87,7 +97,7 @@ def test_full_size_kernels_compile_and_touch_no_output_before_their_wait(archite
 
     monkeypatch.setattr(dit, "launch", launch)
     exercise(dit, torch.empty(0, dtype=torch.bfloat16), True, heads=12, size=128, wide=8960)
-    assert len(built) == 6
+    assert len(built) == 8
     assert all(built.values())
 
 
