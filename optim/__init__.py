@@ -19,6 +19,7 @@ from optim.measure.ablation import ablate
 from optim.measure.tally import Tally
 from optim.moved import MOVED
 from optim.options import CHOICES, SWITCHES, Options
+from optim.quantisation.files import load, save
 from optim.quantisation.weight_only import fp8, fp8_report, int8
 from optim.variants import Variants
 
@@ -46,6 +47,8 @@ __all__ = [
     "fp8_report",
     "fuse",
     "int8",
+    "load",
+    "save",
 ]
 
 __getattr__ = MOVED.getter(__name__)

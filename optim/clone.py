@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import traceback
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -58,15 +60,22 @@ def moved(model: M, device: torch.device) -> M:
     return result
 
 
+def saving_pretrained() -> bool:
+    """Whether a `save_pretrained` is asking for the state dict. Its folder will be read into the stock class.
+
+    A transformed part may lie anywhere inside the model that is being saved, so it has no other way to know.
+    """
+    return any(frame.f_code.co_name == "save_pretrained" for frame, _ in traceback.walk_stack(None))
+
+
 def _carried(key: str, held: object, module: nn.Module, twin: nn.Module) -> object:
     """An attribute as the twin should have it. A `forward` set on the instance would otherwise run the original."""
+    if isinstance(held, dict | set) and key.startswith("_"):  # the tables of parameters, buffers, children and hooks
+        return held.copy() if type(held) is OrderedDict else copy.copy(held)  # which is slow for that
     if isinstance(held, MethodType) and held.__self__ is module:
         return MethodType(held.__func__, twin)
     if isinstance(held, partial) and held.args and held.args[0] is module:
         return partial(held.func, twin, *held.args[1:], **held.keywords)
-    return copy.copy(held) if _is_registry(key, held) else held
-
-
-def _is_registry(key: str, value: object) -> bool:
-    """A module's tables of parameters, buffers, children and hooks."""
-    return key.startswith("_") and isinstance(value, dict | set)
+    if key == "_diffusers_hook" and not getattr(held, "hooks", True):  # it would put the twin's hooks on the original
+        return type(held)(twin)  # type: ignore[call-arg]
+    return held

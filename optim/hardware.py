@@ -7,6 +7,7 @@ import platform
 import shutil
 from functools import cache
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -37,7 +38,7 @@ def out_of_memory(error: BaseException | None) -> bool:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(iter(model.state_dict().values())).device
+    return next(chain(model.parameters(), model.buffers())).device
 
 
 def device_name(device: torch.device) -> str:

@@ -25,6 +25,7 @@ class W8A8Linear(QuantisedLinear):
     costs the others nothing, and no pass over the whole tensor is needed to find its maximum.
     """
 
+    switch = "fp8"
     scale: Tensor
     one: Tensor
 
@@ -32,7 +33,7 @@ class W8A8Linear(QuantisedLinear):
         super().__init__(linear)
         weight = linear.weight.detach()
         scale = weight.abs().amax().float().clamp_min(1e-20) / E4M3_MAX
-        self.register_buffer("weight", (weight.float() / scale).to(torch.float8_e4m3fn))
+        self.register_buffer("weight", (weight.float() / scale).to(torch.float8_e4m3fn).contiguous())
         self.register_buffer("scale", scale)
         self.register_buffer("one", torch.ones_like(scale))
         self.bias = nn.Parameter(weight.new_zeros(len(weight)), False) if linear.bias is None else linear.bias
@@ -54,7 +55,12 @@ class W8A8Linear(QuantisedLinear):
         # Inductor can fuse the reference into its neighbours, which it cannot do with a kernel.
         run = dit_reference if torch.compiler.is_exporting() else row_kernels(x)
         rows = run.activate(Product(x.reshape(-1, x.shape[-1]).contiguous()), quantise=True)
-        return run.activate(self.product(rows))[0].view(*x.shape[:-1], -1)
+        return run.activate(self.product(rows))[0].view(*x.shape[:-1], self.out_features)
+
+
+def product(linear: nn.Module, rows: Rows) -> Product:
+    """Any linear between two kernels. Only a `W8A8Linear` takes quantised rows."""
+    return linear.product(rows) if isinstance(linear, W8A8Linear) and len(rows) > 1 else Product(linear(*rows))
 
 
 def w8a8(model: M, where: Callable[[str, nn.Linear], bool]) -> M:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +28,6 @@ KERNEL_ROWS = 8
 class WeightOnlyLinear(QuantisedLinear):
     """The weight is `stored * scale[:, None]`, times `columns` if there are any."""
 
-    switch: ClassVar[str]
     scale: Tensor
     columns: Tensor | None
 
@@ -148,10 +146,11 @@ def int8(model: M, where: Where | None = None, *, device: torch.device | str | N
 
 def fp8_report(model: nn.Module) -> FP8Report:
     """What `fp8` or `int8` converted, read from the model that it returned."""
-    converted = {name: module for name, module in model.named_modules() if isinstance(module, WeightOnlyLinear)}
+    converted = {name: module for name, module in model.named_modules() if isinstance(module, QuantisedLinear)}
+    linears = [name for name, part in model.named_modules() if isinstance(part, nn.Linear) or as_linear(part)]
     return FP8Report(
         converted=tuple(converted),
-        kept=tuple(name for name, part in model.named_modules() if isinstance(part, nn.Linear) or as_linear(part)),
+        kept=tuple(name for name in linears if name not in converted),
         bytes_before=sum(linear.stored.numel() * linear.original_dtype.itemsize for linear in converted.values()),
         bytes_after=sum(buffer.nbytes for linear in converted.values() for buffer in linear.buffers()),
         format=next((linear.switch.upper() for linear in converted.values()), "FP8"),
