@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 # Each released module, and the modules that now hold its names.
 MODULES = {
     "ab": "measure.ab",
-    "compiler": "aot.compiler",
+    "compiler": "aot.compiler aot.tracing",
     "cuda_graph": "graphs.driver",
     "decoder": "layers.decoder",
     "fidelity": "measure.fidelity",

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import logging
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +23,25 @@ from torch.utils import _pytree as pytree
 
 from optim import hardware
 from optim.aot import key as cache_key
+from optim.aot import sizes, tracing
 from optim.aot.describe import Indescribable
 from optim.aot.key import CONSTANTS, signature
-from optim.aot.loader import LoadedPackage, forbid_executable_stack
+from optim.aot.loader import LoadedPackage
 from optim.aot.store import Store, Target, digest
 from optim.cache import Cache
-from optim.clone import M, clone
+from optim.clone import M, clone, saving_pretrained
 from optim.measure import tally
+from optim.quantisation.w8a8 import W8A8Linear
 
 log = logging.getLogger(__name__)
-
-INDUCTOR = {
-    "emulate_precision_casts": True,  # round BF16 where eager code does
-    "cpp.vec_isa_ok": True,  # trust the CPU's flags: proving each one with a trial build takes many seconds
-}
 
 TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.1}
 """The relative error at which a package that is checked against its block is refused. For other types it is 1e-3."""
 
+REMEMBERED = 1024
+
 _FLAT = (Tensor, *CONSTANTS)
+_withheld: ContextVar[str | None] = ContextVar("withheld", default=None)
 
 
 @dataclass
@@ -48,25 +50,39 @@ class _Runner:
     recorded: tally.Tally
     trusted: bool
     """Its key covers all that the block can do."""
+    dynamic: bool = False
+
+    def arguments(self, leaves: Sequence[Any]) -> list[Tensor]:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return [tensor.contiguous() for tensor in tensors] if self.dynamic else tensors
+
+    def serves(self, leaves: Sequence[Any]) -> bool:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return not self.dynamic or sizes.holds(self.run.notes["condition"], tensors)
 
 
 @dataclass
 class _Skip:
     reason: str
     outdated: Callable[[], bool] = lambda: False
+    final: bool = False
+    """A package for exact sizes would do no better."""
 
 
 class CompiledBlock(nn.Module):
     """Runs `block` through the package for the arguments at hand, which is loaded or compiled on first use.
 
-    AOTI checks no shapes and freezes Python values, so each distinct signature gets a package of its own.
-    If there is none to be had, the block runs as it is and the tally says why.
+    AOTI checks no shapes and freezes Python values, so each distinct signature gets a package of its own. If the
+    block is `dynamic`, signatures that differ only in their sizes share one. If there is none to be had, the block
+    runs as it is and the tally says why.
     """
 
-    def __init__(self, block: nn.Module, store: Store, runners: Cache[Any, _Runner | _Skip] | dict[Any, Any]) -> None:
+    def __init__(
+        self, block: nn.Module, store: Store, runners: Cache[Any, Any] | dict[Any, Any], dynamic: bool = False
+    ) -> None:
         """Blocks that are given the same `runners` load each package once between them."""
         super().__init__()
-        self.block, self.store = block, store
+        self.block, self.store, self.dynamic = block, store, dynamic
         self.runners = runners if isinstance(runners, Cache) else runners.setdefault(Cache, Cache())
         weights = cache_key.tensors_of(block)
         self.names, self.weights = list(weights), [weight.detach() for weight in weights.values()]
@@ -81,6 +97,9 @@ class CompiledBlock(nn.Module):
         if mode != self.block.training:  # a package freezes the mode
             self._chosen = {}
         return super().train(mode)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.block.state_dict(*args, **kwargs) if saving_pretrained() else super().state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Models read attributes of their layers, such as the kind of attention."""
@@ -117,42 +136,74 @@ class CompiledBlock(nn.Module):
             tally.skip("aoti", runner.reason)
             return self.block(*args, **kwargs)
         tally.repeat(runner.recorded)
-        return runner.run([*self.weights, *(leaf for leaf in leaves if isinstance(leaf, Tensor))])
+        return runner.run([*self.weights, *runner.arguments(leaves)])
 
     def _choose(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
+        """The package for a range of sizes if there is one for these, and otherwise one for these alone."""
+        if len(self._chosen) >= REMEMBERED:
+            self._chosen.clear()
+        if not self.dynamic:
+            return self._find(leaves, nesting, False)
+        key = sizes.family(leaves), nesting
+        ranged = self._chosen.get(key)
+        if ranged is None or (isinstance(ranged, _Skip) and ranged.outdated()):
+            ranged = self._chosen[key] = self._find(leaves, nesting, True)
+        if isinstance(ranged, _Runner) and ranged.serves(leaves):
+            return ranged
+        if isinstance(ranged, _Skip) and ranged.final:
+            return ranged
+        exact = self._find(leaves, nesting, False)
+        if isinstance(ranged, _Skip) and isinstance(exact, _Skip):
+            return _Skip(exact.reason, lambda: ranged.outdated() or exact.outdated())
+        return exact
+
+    def _find(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, dynamic: bool) -> _Runner | _Skip:
         """The block is described now, and not when it was wrapped, because now is when it may be traced."""
         label = cache_key.label(self.block)
         layout = None if nesting is None else pytree.tree_unflatten(range(len(leaves)), nesting)
         try:
-            name = f"{label}-{digest(self.structure, signature(leaves), layout)}"
+            name = f"{label}-{digest(self.structure, (sizes.family if dynamic else signature)(leaves), layout)}"
             code = cache_key.code_version(self.block)
         except (Indescribable, RecursionError) as error:
             what = error if isinstance(error, Indescribable) else "holds values that are nested too deeply"
             return _Skip(f"{label} {what}, so there is no telling which package is its own")
         if isinstance(known := self.runners.peek((name, code)), _Skip) and known.outdated():
             self.runners.discard((name, code))
-        runner = self.runners.get((name, code), lambda: self._obtain(name, code, leaves, nesting))
-        if isinstance(runner, _Runner) and not runner.trusted and not self._agrees(runner, leaves, nesting):
-            return _Skip(f"the package for {label} differs from the block, which depends on something outside its key")
+        runner = self.runners.get((name, code), lambda: self._obtain(name, code, leaves, nesting, dynamic))
+        if isinstance(runner, _Skip) or runner.trusted:
+            return runner
+        if not runner.serves(leaves):
+            return _Skip("it cannot be checked on these sizes", lambda: True)
+        if not self._agrees(runner, leaves, nesting):
+            reason = f"the package for {label} differs from the block, which depends on something outside its key"
+            return _Skip(reason, final=True)
         return runner
 
     @torch.no_grad()
     def _agrees(self, runner: _Runner, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> bool:
-        """Run both on copies, and compare what they return and what they write."""
-        tensors = [*self.weights, *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
-        ours, theirs = [_copy(tensor) for tensor in tensors], [_copy(tensor) for tensor in tensors]
-        with tally.aside():
-            expected = pytree.tree_leaves((_Weightless(self.block, self.names, leaves, nesting)(*theirs), theirs))
-            found = pytree.tree_leaves((runner.run(list(ours)), ours))
-        return len(found) == len(expected) and all(map(_close, found, expected))
+        """Run both, and compare what they return and, on copies, what they write."""
+        tensors = [*self.weights, *runner.arguments(leaves)]
+        forms = tracing.Weightless(self.block, self.names, leaves, nesting), lambda *given: runner.run(list(given))
+        results = []
+        for form in forms:
+            written = [] if runner.dynamic else list(map(tracing.strided_copy, tensors))
+            with tally.aside():
+                results.append(pytree.tree_leaves((form(*written or tensors), written)))
+        # Where activations are rounded to FP8, a change in the last bit of one can move it by a whole step.
+        rounds = any(isinstance(part, W8A8Linear) for part in self.block.modules())
+        close = partial(_close, coarsest=torch.float8_e4m3fn if rounds else None)
+        return len(results[0]) == len(results[1]) and all(map(close, results[1], results[0]))
 
-    def _obtain(self, name: str, code: str, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
+    def _obtain(
+        self, name: str, code: str, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, dynamic: bool
+    ) -> _Runner | _Skip:
         store, label = self.store, cache_key.label(self.block)
         recorded, skip = tally.Tally(), _Skip("")
         try:
             device = next(value for value in (*self.weights, *leaves) if isinstance(value, Tensor)).device
             target = Target(hardware.architecture(device), str(torch.__version__), code)
-            skip.outdated = store.watch(name, target)
+            stored, held = store.watch(name, target), _withheld.get()
+            skip.outdated = stored
             package = store.find(name, target)
             if package is None:
                 refusal = store.refusal(name, target)
@@ -160,13 +211,18 @@ class CompiledBlock(nn.Module):
                 if obstacle := hardware.aoti_obstacle(device) if store.compile else "compiling is turned off":
                     skip.reason = f"{problem}, and {obstacle}"
                     return skip
+                if held:
+                    return _Skip(held, lambda: _withheld.get() != held or stored())
+                build = partial(tracing.build, self.block, dynamic=True) if dynamic else self._compile
                 with tally.setup("compile") as cost:
-                    package = store.add(name, target, lambda path: self._compile(leaves, nesting, path))
+                    package = store.add(name, target, partial(build, leaves, nesting))
                 recorded.used.add(cost)
                 if refusal:
                     tally.skip("package", f"the one stored for {label} {refusal}, so a new one was compiled")
             with tally.setup("load") as cost:
                 run = LoadedPackage(package.path)
+        except tracing.Unfit as error:
+            return _Skip(f"{label} {error}, which a package cannot do", final=not isinstance(error, tracing.Writes))
         except Exception as error:
             if hardware.out_of_memory(error) or isinstance(error, MemoryError):
                 raise
@@ -175,53 +231,42 @@ class CompiledBlock(nn.Module):
             return skip
         recorded.used.add(cost)
         recorded.counts = Counter({**package.counts, "aoti": 1})
-        return _Runner(run, recorded, cache_key.is_complete(self.block))
+        recorded.skipped = run.notes.get("skipped", {})
+        return _Runner(run, recorded, cache_key.is_complete(self.block), dynamic)
 
     def _compile(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, path: Path) -> dict[str, int]:
-        from torch._inductor import aoti_compile_and_package
-
-        # Copies, because compiling may run kernels that write to their inputs, and one of those is a live cache.
-        examples = (*self.weights, *(_copy(leaf) for leaf in leaves if isinstance(leaf, Tensor)))
-        function = _Weightless(cache_key.unnumbered(self.block), self.names, leaves, nesting)
-        with torch.no_grad(), tally.aside() as traced, warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated parts
-            program = torch.export.export(function, examples, strict=False)
-            if examples[0].is_cuda and any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
-                raise NotImplementedError("torch.cond is not supported")  # see LoadedPackage: one call loads it all
-            aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(INDUCTOR))
-        forbid_executable_stack(path)
-        return dict(traced.counts)
+        return tracing.build(self.block, leaves, nesting, path, dynamic=False)
 
 
-class _Weightless(nn.Module):
-    """`block` as a function of tensors alone: its weights, then the tensors among its arguments."""
-
-    def __init__(
-        self, block: nn.Module, names: list[str], leaves: Sequence[Any], nesting: pytree.TreeSpec | None
-    ) -> None:
-        super().__init__()
-
-        def call(tensors: Sequence[Tensor]) -> Any:
-            given = iter(tensors[len(names) :])
-            filled = tuple(next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-            args, kwargs = (filled, {}) if nesting is None else pytree.tree_unflatten(filled, nesting)
-            return torch.func.functional_call(block, dict(zip(names, tensors, strict=False)), args, kwargs)
-
-        self.call = call
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self.call(tensors)
+@contextmanager
+def withheld(reason: str | None) -> Iterator[None]:
+    """With a reason, blocks use the packages that there are, and compile none."""
+    token = _withheld.set(reason)
+    try:
+        yield
+    finally:
+        _withheld.reset(token)
 
 
-def aoti(model: M, blocks: str | Collection[str] | None = None, store: Store | None = None) -> M:
+def aoti(
+    model: M,
+    blocks: str | Collection[str] | None = None,
+    store: Store | None = None,
+    *,
+    dynamic: bool = False,
+    loaded: Cache[Any, Any] | None = None,
+) -> M:
     """A clone of `model` whose repeated blocks run compiled. Apply it last, once the model is on its device.
 
     The blocks are the members of every `nn.ModuleList` whose dotted name ends in `blocks`. Without that, they are
     the classes that the model lists in `_repeated_blocks`, as diffusers' do, or else the lists called `layers`.
     A collection names the blocks themselves.
+
+    With `dynamic`, one package serves every size that the block's code allows. Models that are given the same
+    `loaded` load each package once between them.
     """
     store = store or Store()
-    runners: Cache[Any, _Runner | _Skip] = Cache()
+    runners: Cache[Any, _Runner | _Skip] = Cache() if loaded is None else loaded
     listed = (getattr(module, "_repeated_blocks", None) or () for module in model.modules())
     classes = {name for names in listed for name in names} if blocks is None else set()
     suffix = "layers" if blocks is None else blocks
@@ -244,7 +289,8 @@ def aoti(model: M, blocks: str | Collection[str] | None = None, store: Store | N
     outermost = {name for name in found if not any(name.startswith(f"{other}.") for other in found)}
     if any(isinstance(model.get_submodule(name), CompiledBlock) for name in outermost):
         raise ValueError(f"aoti has already been applied to the blocks of this {type(model).__name__}.")
-    return clone(model, lambda name, module: CompiledBlock(module, store, runners) if name in outermost else None)
+    wrapped = partial(CompiledBlock, store=store, runners=runners, dynamic=dynamic)
+    return clone(model, lambda name, module: wrapped(module) if name in outermost else None)
 
 
 def _recording() -> bool:
@@ -253,19 +299,11 @@ def _recording() -> bool:
     return bool(collector is not None and collector.get())
 
 
-def _close(found: Any, expected: Any) -> bool:
+def _close(found: Any, expected: Any, coarsest: torch.dtype | None) -> bool:
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
         return type(found) is type(expected) and found == expected
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in (found, expected))
     ours, theirs = (tensor.float().nan_to_num().clamp(-1e12, 1e12) for tensor in real)  # a mask holds infinities
-    return bool((ours - theirs).norm() <= TOLERANCE.get(expected.dtype, 1e-3) * theirs.norm())
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, which `clone` gives up for a slice or a broadcast, and which a package freezes."""
-    if not tensor.numel():
-        return tensor.detach().clone()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
+    return bool((ours - theirs).norm() <= TOLERANCE.get(coarsest or expected.dtype, 1e-3) * theirs.norm())

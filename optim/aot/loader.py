@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import struct
 import threading
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 _ELF64, _GNU_STACK, _EXECUTABLE = b"\x7fELF\x02\x01", 0x6474E551, 1
+_NOTES = "extra/optim.json"
 _loading = threading.Lock()
 
 
@@ -27,6 +29,8 @@ class LoadedPackage:
     def __init__(self, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             library = next(name for name in archive.namelist() if name.endswith(".so"))
+            notes = [json.loads(archive.read(name)) for name in archive.namelist() if name.endswith(_NOTES)]
+        self.notes: dict[str, Any] = notes[0] if notes else {}
         # This is what `aoti_load_package` wraps. The wrapper spends seconds importing Inductor and probing the C++
         # compiler, and then parses JSON on every call. Single-threaded, because the default runner polls CUDA events,
         # which is illegal during capture.
@@ -44,6 +48,12 @@ class LoadedPackage:
         while self.unpacked:
             shutil.rmtree(self.unpacked.pop(), ignore_errors=True)
         return pytree.tree_unflatten(outputs, self.structure)
+
+
+def annotate(path: Path, **notes: object) -> None:
+    """Keep plain data in the package, for `LoadedPackage.notes`."""
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(f"{archive.namelist()[0].partition('/')[0]}/{_NOTES}", json.dumps(notes))
 
 
 def forbid_executable_stack(path: Path) -> None:
