@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Generic
 
@@ -34,6 +34,11 @@ class Variants(Generic[M]):
             **transforms,
         }
         self._built: Cache[tuple[str, ...], M | str] = Cache("transform")
+
+    def in_order(self, names: Iterable[str]) -> Variants[M]:
+        """Apply the transforms in this order. By default any of your own come after `aoti`."""
+        self._transforms = {name: self._transforms[name] for name in names}
+        return self
 
     def __getitem__(self, options: Options) -> M:
         model = self.original

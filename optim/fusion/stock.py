@@ -23,6 +23,9 @@ NORMS = ("input_layernorm", "post_attention_layernorm")
 NORM_TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 """The relative error at which a fused norm is refused."""
 
+MISUSES = (AttributeError, TypeError)
+"""What a `Residual` raises when it is taken for a tensor."""
+
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 
@@ -84,13 +87,16 @@ def _prove(prefix: str, stack: Any, fused: Any) -> None:
     for index, (original, layer) in enumerate(zip(plain.layers, fused.layers, strict=True)):
         if original in calls:
             _prove_layer(f"{prefix}layers.{index} ({type(layer).__name__})", layer, calls[original])
-    with refusing(f"{name} uses its hidden states between the layers"):
+    with refusing(f"{name} uses its hidden states between the layers", *MISUSES):
         fused(**given)
 
 
 def _prove_layer(name: str, layer: nn.Module, call: Call) -> None:
     args, kwargs, expected = call
-    with refusing(f"{name} does more with its hidden states than normalise and add"), tally.aside() as counted:
+    with (
+        refusing(f"{name} does more with its hidden states than normalise and add", *MISUSES),
+        tally.aside() as counted,
+    ):
         half = args[0] / 2  # the halves add up exactly
         found = layer(Residual(half, half), *args[1:], **kwargs)
     if not isinstance(found, Residual) or found.delta is None or counted.counts["fusion"] != len(NORMS):

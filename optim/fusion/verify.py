@@ -25,14 +25,17 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 @contextmanager
-def refusing(problem: str) -> Iterator[None]:
-    """Whatever someone else's model raises is a reason to refuse it, except running out of memory, which passes."""
+def refusing(problem: str, *expected: type[Exception]) -> Iterator[None]:
+    """Whatever someone else's model raises is a reason to refuse it, except running out of memory, which passes.
+
+    An error of an `expected` type is how `problem` shows itself, and has nothing to add to it.
+    """
     try:
         yield
     except Exception as error:
         if isinstance(error, Unavailable | MemoryError) or out_of_memory(error):
             raise
-        raise Unavailable(f"{problem} ({tally.summary(error)})") from error
+        raise Unavailable(problem if isinstance(error, expected) else f"{problem} ({tally.summary(error)})") from error
 
 
 def verify(
