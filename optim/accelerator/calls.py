@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,7 @@ class _Call:
     """Everything about a call but the values of its tensors."""
 
     module: nn.Module
+    method: str
     key: Any
     nesting: pytree.TreeSpec = field(compare=False)
     others: Sequence[Any] = field(compare=False)
@@ -38,9 +39,15 @@ class _Call:
 class _OnDevice(TorchDispatchMode):
     """Refuses what would make the host wait for the GPU. Left to CUDA, that ruins the capture and torch's state."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """Once the call is over, these are the tensors that outlive it, such as a table in an `lru_cache`."""
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tags, name = kwargs or {}, getattr(operator, "tags", ()), operator.__name__.partition(".")[0]
         tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+        self.read.update({id(tensor): tensor for tensor in tensors})
         if name == "index":
             waits = any(index.dtype == torch.bool for index in tensors[1:])
         elif name in ("_to_copy", "copy_"):
@@ -56,34 +63,40 @@ class _OnDevice(TorchDispatchMode):
 def _run(call: _Call, tensors: Sequence[Tensor]) -> Any:
     given = iter(tensors)
     args, kwargs = pytree.tree_unflatten([next(given) if v is Tensor else v for v in call.others], call.nesting)
-    return call.module.forward(*args, **kwargs)
+    return getattr(call.module, call.method)(*args, **kwargs)
 
 
 class GraphedCalls:
-    """Runs `module.forward` with any arguments. A call is watched first, and captured if it comes again.
+    """Runs a method of a module with any arguments. A call is watched first, and captured if it comes again.
 
     A replay runs no Python. So a call is fit only if it changes nothing on the host, writes to no argument, and
     returns only tensors and plain values. Objects that `is_state` accepts, such as a static cache, may be arguments.
     """
 
-    def __init__(self, is_state: Callable[[Any], bool] = lambda value: False) -> None:
+    def __init__(self, is_state: Callable[[Any], bool] = lambda value: False, one_pool: bool = False) -> None:
         failures: list[str] = []
+        kept: dict[int, Tensor] = {}  # a graph holds only addresses, so their owner must not be able to free them
 
         def forward(call: _Call, *tensors: Tensor) -> Any:  # as a method, its cycle would keep dead graphs' memory
-            capturing = hardware.capturing()
+            if not hardware.capturing():
+                return _run(call, tensors)
             try:
-                with _OnDevice() if capturing else nullcontext():
-                    return _run(call, tensors)
+                with (watcher := _OnDevice()):
+                    result = _run(call, tensors)
             except RuntimeError as error:
-                if capturing and not hardware.out_of_memory(error):
+                if not hardware.out_of_memory(error):
                     failures.append(f"forward could not be captured ({tally.summary(error)})")
                 raise
+            kept.update(watcher.read)
+            return result
 
-        self.is_state, self.graphed, self.failures = is_state, Graphed(forward), failures
+        self.is_state, self.graphed, self.failures = is_state, Graphed(forward, one_pool=one_pool), failures
         self._verdicts: dict[_Call, int | str | None] = {}
         """The number of tries so far, or why the call is unfit, or None if it is fit."""
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "forward"
+    ) -> Any:
         leaves, nesting = pytree.tree_flatten((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         objects = [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *CONSTANTS))]
@@ -93,19 +106,19 @@ class GraphedCalls:
             others = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             values = signature([*tensors, *(leaf if isinstance(leaf, CONSTANTS) else None for leaf in leaves)])
             key = nesting, values, snapshot(objects, 8), torch.is_inference_mode_enabled()
-            call = _Call(module, key, nesting, others)
+            call = _Call(module, method, key, nesting, others)
             verdict = self._verdicts.get(call, 0)
         if verdict is None:
             return self.graphed(call, *tensors)
         if isinstance(verdict, str):
             tally.skip("steady_graph", verdict)
-            return module.forward(*args, **kwargs)
+            return getattr(module, method)(*args, **kwargs)
         if len(self._verdicts) >= REMEMBERED:
             self._verdicts.clear()
         result, self._verdicts[call] = _watch(call, tensors, objects, verdict)
         if isinstance(found := self._verdicts[call], str):
             tally.skip("steady_graph", found)
-        elif tally.current() and not objects:  # a step with state comes again within the same run
+        elif not objects:  # a step with state comes again within the same run
             tally.skip("steady_graph", NOT_YET)
         for original, tensor in zip(given, tensors, strict=True):
             if found is not None and tensor is not original and not torch.equal(original, tensor):

@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -21,12 +21,12 @@ from optim.accelerator import transforms
 from optim.accelerator.decoding import LanguageModel
 from optim.accelerator.sequences import Many, One, StepBuffers
 from optim.aot.compiler import aoti
-from optim.aot.store import Store
 from optim.clone import clone
 from optim.layers.decoder import ARCHITECTURES
 from optim.layers.sampling import INVALID, Sampling
 from optim.measure import tally
 from optim.options import Options
+from optim.quantisation.weight_only import fp8, int8
 
 _CACHES = ("cache", "past_key_values")
 _UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *_CACHES}
@@ -39,10 +39,12 @@ def is_chat_model(model: nn.Module) -> bool:
 
 
 class ChatModel:
-    def __init__(self, stock: Any, store: Store | None) -> None:
+    def __init__(self, stock: Any, packages: transforms.Packages) -> None:
         with tally.setup("transform") as self.cost, torch.inference_mode(False), torch.no_grad():
             self.original = LanguageModel(stock)
-        self.variants = transforms.variants(self.original, store, aoti=partial(aoti, store=store))
+        self.variants = transforms.variants(
+            self.original, packages, fp8=fp8, int8=int8, aoti=partial(aoti, store=packages.store)
+        )
         self.space = StepBuffers(self.original)
         # `generate` looks its loop up on the class. The name stays, as transformers keeps tables by it.
         kind = type(stock)
@@ -50,7 +52,10 @@ class ChatModel:
         loop = {"_sample": lambda host, *args, **kwargs: host.loop(*args, **kwargs), "__module__": kind.__module__}
         self.host.__class__ = type(kind.__name__, (kind,), loop)
 
-    def generate(self, options: Options, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def generate(
+        self, options: Options, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any], other: Callable[[], Any]
+    ) -> Any:
+        """A call that our decoder cannot serve runs transformers' own loop, over the model that `other` makes."""
         given = [name for name in (*_CACHES, "position_ids", "inputs_embeds") if kwargs.get(name) is not None]
         reason: str | None = "serves greedy search and sampling, and this is another strategy"
 
@@ -62,12 +67,13 @@ class ChatModel:
                 return self._sample(options, input_ids, **prepared)
 
         self.host.loop, self.host.generation_config = loop, config
+        self.host.forward = wraps(self.stock.forward)(lambda *args, **kwargs: other().forward(*args, **kwargs))
         try:
             result = self.host.generate(*args, **kwargs)
         finally:
-            del self.host.loop
-        for switch in options.names if reason else ():
-            tally.skip(switch, f"generate took the stock path, because our decoder {reason}")
+            del self.host.loop, self.host.forward
+        for name in ("decoder", *{"aoti", "steady_graph"}.intersection(options.names)) if reason else ():
+            tally.skip(name, f"generate took transformers' own loop, because our decoder {reason}")
         return result
 
     def _sample(

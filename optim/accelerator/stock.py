@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, wraps
+from functools import cache, cached_property, wraps
 from typing import Any
 
 import torch
@@ -14,67 +14,79 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from optim import hardware
-from optim.accelerator import transforms
+from optim.accelerator import adapters, transforms
 from optim.accelerator.calls import NOT_YET, REMEMBERED, GraphedCalls
 from optim.accelerator.generate import ChatModel, is_chat_model
+from optim.accelerator.pipelines import comes_from
+from optim.accelerator.transforms import Packages
+from optim.aot.compiler import withheld
 from optim.aot.key import CONSTANTS, signature
-from optim.aot.store import Store
 from optim.clone import clone
 from optim.measure import tally
 from optim.options import Options
 
 COMPILED_SHAPES, SIGHTINGS = 4, 3
-"""A compile takes up to a minute. The first shapes get one at once, and a few more once they have come this often."""
+"""A compile takes up to a minute. The first call gets one at once. A few others that its package does not serve,
+such as those with a mask or another batch, get one once they have come this often."""
 
 _captures = itertools.count(1)
 
 
 class Forward:
-    """One module's `forward` under any switches."""
+    """One module's `forward`, or another of its methods, under any switches."""
 
-    def __init__(self, module: nn.Module, store: Store | None, spared: str | None = None) -> None:
-        self.module, self.variants = module, transforms.variants(module, store, spared)
+    def __init__(self, module: nn.Module, packages: Packages, scale: float = 1.0) -> None:
+        self.module, self.variants = module, transforms.variants(module, packages, scale)
         self.hooked = transforms.hook_obstacle(module)
-        self.graphs, self.failures = GraphedCalls(), dict[Options, str]()
+        self.graphs, self.failures = GraphedCalls(one_pool=True), dict[Options, str]()
         self.sightings, self.compiled = Counter[Any](), set[Any]()
+        self.settled = set[Any]()
+        """The calls that are not waiting for a compile."""
 
-    def __call__(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "forward") -> Any:
         if options in self.failures:
             skip(options, self.failures[options])
-            return self.module.forward(*args, **kwargs)
-        leaves = pytree.tree_leaves((args, kwargs))
-        variant = self.variants[self._affordable(options, leaves)]
-        if options.steady_graph and self.hooked:
-            tally.skip("steady_graph", self.hooked)
+            return getattr(self.module, method)(*args, **kwargs)
+        leaves, variant = pytree.tree_leaves((args, kwargs)), self.variants[options]
+        call = method, signature(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        held = self._withheld(call) if options.aoti else None
+        eager = self.hooked or (NOT_YET if held == NOT_YET and (options, call) not in self.settled else None)
+        counted = tally.current() or tally.Tally()
+        paid = len(counted.paid)
+        if options.steady_graph and eager:
+            tally.skip("steady_graph", eager)
         try:
-            if options.steady_graph and not self.hooked:
-                return self.graphs(variant, args, kwargs)
-            return variant.forward(*args, **kwargs)
+            with withheld(held):
+                if options.steady_graph and not eager:
+                    return self.graphs(variant, args, kwargs, method)
+                return getattr(variant, method)(*args, **kwargs)
         except Exception as error:
             repeatable = all(isinstance(leaf, (Tensor, *CONSTANTS)) for leaf in leaves)
             if variant is self.module or hardware.out_of_memory(error) or not repeatable:
                 raise
             reason = f"the transformed model failed ({tally.summary(error)})"
-        result = self.module.forward(*args, **kwargs)  # if the arguments were at fault, this says so
+        finally:
+            if options.aoti and counted.skipped.get("aoti") != NOT_YET:
+                self.settled.add((options, call))
+            if any(cost.kind == "compile" for cost in counted.paid[paid:]):
+                self.compiled.add(call)
+        result = getattr(self.module, method)(*args, **kwargs)  # if the arguments were at fault, this says so
         self.failures[options] = reason
         skip(options, reason)
         return result
 
-    def _affordable(self, options: Options, leaves: list[Any]) -> Options:
-        shapes = signature(leaf for leaf in leaves if isinstance(leaf, Tensor)) if options.aoti else None
-        if shapes is None or shapes in self.compiled:
-            return options
+    def _withheld(self, call: tuple[str, Any]) -> str | None:
+        """Why this call may not compile, if it finds no package that serves it."""
         if len(self.sightings) >= REMEMBERED:
             self.sightings.clear()
-        self.sightings[shapes] += 1
+            self.settled.clear()
+        self.sightings[call] += 1
+        if call in self.compiled or not any(method == call[0] for method, _ in self.compiled):
+            self.compiled.add(call)
+            return None
         if len(self.compiled) >= COMPILED_SHAPES:
-            tally.skip("aoti", f"{COMPILED_SHAPES} sets of shapes are compiled already, so pad to fewer")
-        elif self.compiled and self.sightings[shapes] < SIGHTINGS:
-            tally.skip("aoti", NOT_YET)
-        else:
-            self.compiled.add(shapes)
-            return options
-        return replace(options, aoti=False)
+            return f"{COMPILED_SHAPES} kinds of call are compiled already, and no package serves this one"
+        return NOT_YET if self.sightings[call] < SIGHTINGS else None
 
 
 class StockModel:
@@ -82,24 +94,22 @@ class StockModel:
     Its decoder sees one row at a time, so it gets the 8-bit weights, and a graph of its step.
     """
 
-    def __init__(self, model: Any, store: Store | None) -> None:
-        self.model, self.store = model, store
-        joint = getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder")
-        encoder = model.get_encoder() if joint else None
-        self.encoder_name = next((name for name, part in model.named_modules() if name and part is encoder), None)
-        self.encoder = Forward(encoder, store) if encoder is not None and self.encoder_name else None
-        self.whole = Forward(model, store, self.encoder_name)
+    def __init__(self, model: Any, packages: Packages, scale: float = 1.0) -> None:
+        self.model, self.packages, self.encoder_name = model, packages, transforms.encoder_name(model)
+        self.encoder = Forward(model.get_encoder(), packages) if self.encoder_name else None
+        self.whole = Forward(model, packages, scale if comes_from(model, "diffusers") else 1.0)
+        self.adapted = any(map(adapters.is_adapter, model.modules()))
         self.hosts: dict[tuple[Options, nn.Module], Any] = {}
         self.step_failure: str | None = None
 
-    def forward(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "forward") -> Any:
         if self.encoder is None:
-            return self.whole(options, args, kwargs)
+            return self.whole(options, args, kwargs, method)
         return self._host(options).forward(*args, **kwargs)
 
     def generate(self, options: Options, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(self.chat, ChatModel):
-            return self.chat.generate(options, config, args, kwargs)
+            return self.chat.generate(options, config, args, kwargs, cache(lambda: self._host(options)))
         if self.chat:
             tally.skip("decoder", self.chat)
         if options.aoti and self.encoder is None:
@@ -127,7 +137,7 @@ class StockModel:
     def chat(self) -> ChatModel | str | None:
         """The model on our decoder, or why one of its architecture cannot be."""
         try:
-            return ChatModel(self.model, self.store) if is_chat_model(self.model) else None
+            return ChatModel(self.model, self.packages) if is_chat_model(self.model) else None
         except hardware.Unavailable as reason:
             return str(reason)
 
@@ -158,7 +168,7 @@ def _static_cache_obstacle(model: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
     if hardware.device_of(model).type != "cuda":
         return "CUDA graphs need a GPU"
-    if not getattr(model, "_can_compile_fullgraph", False):
+    if not (getattr(model, "_can_compile_fullgraph", False) and hasattr(type(model), "get_compiled_call")):
         return f"{type(model).__name__} does not support a static cache"
     harmless: dict[str, Callable[[Any], bool]] = {
         "num_beams": lambda value: value == 1,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import wraps
 from typing import Any
@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optim.accelerator import pipelines
 from optim.measure import tally
 from optim.measure.fidelity import MAX_LATENT_ERROR, Fidelity, token_fidelity
 
 FIDELITY_STEPS = 128
+FIDELITY_CALLS = 8
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Trial:
     """The lengths that a decoder-only model is held to."""
     choices: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
+    results: list[Tensor] = field(default_factory=list)
+    """The first tensor that the model returned in each of its first calls, outside `generate`."""
 
     @property
     def tokens(self) -> int:
@@ -39,15 +43,24 @@ class Trial:
             if [step.shape for step in self.logits] != [step.shape for step in reference.logits]:
                 return Fidelity(False, len(reference.logits))
             return token_fidelity(torch.cat(reference.logits), torch.cat(self.logits))
-        ours, theirs = list(_values(self.output)), list(_values(reference.output))
+        ours, theirs = self._judged(), reference._judged()
         if not theirs:
             kind = type(reference.output).__name__
             raise ValueError(f"run must return the model's output, and a {kind} has nothing to compare.")
         error = max(map(_error, ours, theirs)) if len(ours) == len(theirs) else math.inf
-        return Fidelity(error <= MAX_LATENT_ERROR, 1, latent_error=error if math.isfinite(error) else None)
+        if not math.isfinite(error):
+            return Fidelity(False, 1)
+        return Fidelity(error <= MAX_LATENT_ERROR, 1, latent_error=error, psnr=_psnr(ours, theirs))
+
+    def _judged(self) -> list[Any]:
+        """Text is the model's output in print, where any change of a digit would count as wholly wrong."""
+        values = list(_values(self.output))
+        if not self.results or not any(isinstance(value, str | bytes) for value in values):
+            return values
+        return [*self.results, *(value for value in values if isinstance(value, Tensor) and value.ndim)]
 
 
-def attempt(model: nn.Module, run: Callable[[Any], Any], seed: int, forcing: Trial | None = None) -> Trial:
+def attempt(model: Any, run: Callable[[Any], Any], seed: int, forcing: Trial | None = None) -> Trial:
     """`run(model)` from `seed`. With `forcing`, `generate` records its logits and makes that trial's choices, or
     the likeliest where it has none."""
     trial = Trial()
@@ -70,10 +83,41 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def watching(model: Any, trial: Trial, forcing: Trial | None = None) -> Iterator[None]:
     """Enter the calls of `generate` in `trial`, and in the tally, even if a streaming caller makes them on a thread."""
-    if not hasattr(model, "generation_config") or not hasattr(model, "generate"):
+    main: Any = pipelines.main(model)
+    with ExitStack() as stack:
+        if hasattr(main, "generation_config") and hasattr(main, "generate"):
+            stack.enter_context(_replaced(main, "generate", _watched(main, trial, forcing)))
+        if forcing is not None:
+            stack.enter_context(_replaced(main, "forward", _recorded(main.forward, trial)))
         yield
-        return
-    own, generate, counted = vars(model).get("generate"), model.generate, tally.current()
+
+
+@contextmanager
+def _replaced(model: nn.Module, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    own = vars(model).get(name)
+    vars(model)[name] = function
+    try:
+        yield
+    finally:
+        del vars(model)[name]
+        if own is not None:
+            vars(model)[name] = own
+
+
+def _recorded(forward: Callable[..., Any], trial: Trial) -> Callable[..., Any]:
+    @wraps(forward)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        first = next((value for value in _values(result) if isinstance(value, Tensor) and value.ndim), None)
+        if first is not None and len(trial.results) < FIDELITY_CALLS:
+            trial.results.append(first.detach().clone())
+        return result
+
+    return recorded
+
+
+def _watched(model: Any, trial: Trial, forcing: Trial | None) -> Callable[..., Any]:
+    generate, counted = model.generate, tally.current()
 
     def force(ids: Tensor, scores: Tensor) -> Tensor:
         assert forcing is not None
@@ -99,13 +143,7 @@ def watching(model: Any, trial: Trial, forcing: Trial | None = None) -> Iterator
         trial.lengths.append((result["sequences"] if isinstance(result, Mapping) else result).shape[-1] - given)
         return result
 
-    model.generate = watched
-    try:
-        yield
-    finally:
-        del model.generate
-        if own is not None:
-            model.generate = own
+    return watched
 
 
 def _values(output: Any) -> Iterator[Tensor | str | bytes]:
@@ -122,6 +160,18 @@ def _values(output: Any) -> Iterator[Tensor | str | bytes]:
     elif isinstance(output, Mapping | Sequence):
         for part in output.values() if isinstance(output, Mapping) else output:
             yield from _values(part)
+
+
+def _psnr(found: list[Any], expected: list[Any]) -> float | None:
+    """Of the pictures among the values: those with three channels, of bytes or of floats from 0 to 1."""
+    squares = []
+    for ours, theirs in zip(found, expected, strict=True):
+        if isinstance(theirs, Tensor) and theirs.ndim > 2 and 3 in (theirs.shape[-1], theirs.shape[-3]):
+            if theirs.dtype == torch.uint8:
+                squares.append((ours / 255 - theirs / 255).square().mean().item())
+            elif theirs.is_floating_point() and torch.equal(theirs, theirs.clamp(0, 1)):
+                squares.append((ours.float() - theirs.float()).square().mean().item())
+    return -10 * math.log10(sum(squares) / len(squares)) if any(squares) else None
 
 
 def _error(found: Any, expected: Any) -> float:

@@ -41,6 +41,10 @@ class Speedup:
         return f"{self.ratio:#.3g}× as fast{'' if self.ratio > 1 else ', so slower'} ({interval})"
 
 
+UNMEASURED = Speedup(1.0, 1.0, 1.0)
+"""For a switch that did not run. Whatever its arm measured was noise, or the doing of something else."""
+
+
 def speedup(a: Sequence[float], b: Sequence[float]) -> Speedup:
     """From the durations of paired runs: `a[i]` and `b[i]` were taken in the same round."""
     logs = [math.log(first / second) for first, second in zip(a, b, strict=True)]

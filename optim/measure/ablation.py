@@ -9,10 +9,9 @@ from datetime import date
 from typing import Any
 
 import torch
-from torch import nn
 
 from optim import hardware
-from optim.accelerator import Accelerator, Use
+from optim.accelerator import Accelerator, Use, pipelines
 from optim.accelerator.calls import NOT_YET
 from optim.accelerator.trial import Trial, attempt
 from optim.aot.store import Store
@@ -20,7 +19,7 @@ from optim.measure import verdicts
 from optim.measure.budget import MAX_SECONDS, Budget
 from optim.measure.fidelity import Fidelity
 from optim.measure.report import Ablation, Context, fidelity_cost
-from optim.measure.rounds import Timing, account, rounds, summarise, versions
+from optim.measure.rounds import Timing, account, component_notes, rounds, summarise, versions
 from optim.measure.tally import Tally
 from optim.options import Options
 
@@ -29,7 +28,7 @@ WARM_UPS = 6
 
 
 def ablate(
-    model: nn.Module,
+    model: Any,
     run: Callable[[Any], Any],
     use: Use = "all",
     *,
@@ -38,7 +37,7 @@ def ablate(
     seed: int = 0,
     store: Store | None = None,
 ) -> Ablation:
-    """Time `run(m)`, and compare what it returns, for forms `m` of `model` under the switches in `use`.
+    """Time `run(m)`, and compare what it returns, for forms `m` of a model or a pipeline under the switches in `use`.
 
         report = optim.ablate(model, lambda m: m.generate(**inputs), use="fp8,fusion,steady_graph")
         print(report, report.snippet)
@@ -46,16 +45,14 @@ def ablate(
     The forms are all off, each switch alone, each left out, and all on; or every subset if `exhaustive`.
     Each runs at least six times, and more while `budget` seconds last. Compiling is outside the budget.
     """
-    everything = replace(
-        use if isinstance(use, Options) else Options.parse(use), predictor_graph=False, fp8_attention=False
-    )
+    everything = replace(use if isinstance(use, Options) else Options.parse(use), predictor_graph=False)
     if not everything.names:
         raise ValueError("An ablation needs at least one of aoti, fp8, int8, fusion and steady_graph.")
     if not 0 < budget <= MAX_SECONDS:
         raise ValueError(f"The budget must be above 0 and at most {MAX_SECONDS:g} seconds, not {budget}.")
     accelerator = Accelerator(model, store)
     forms = {options: accelerator.under(options) for options in verdicts.ablation_arms(everything, exhaustive)}
-    study = _Study(run, seed, Budget(budget), next(model.parameters(), torch.empty(0)))
+    study = _Study(run, seed, Budget(budget), next(pipelines.main(model).parameters(), torch.empty(0)))
     fidelities = study.check(list(forms.values()))
     timings: list[list[Timing]] = [[] for _ in forms]
     for order in rounds(len(forms), study.budget):
@@ -65,6 +62,7 @@ def ablate(
         options: summarise(options, runs, timings[0], fidelity, study.outcome(options, runs[-1].tally))
         for options, runs, fidelity in zip(forms, timings, fidelities, strict=True)
     }
+    study.budget.notes += component_notes(timings[list(forms).index(everything)][-1].tally)
     return verdicts.judge(study.context(model, len(timings[0])), arms, everything, None)
 
 
@@ -74,21 +72,21 @@ class _Study:
         self.tokens = 0
         """How many steps of `generate` the all-off run takes."""
 
-    def check(self, forms: list[nn.Module]) -> list[Fidelity]:
+    def check(self, forms: list[Any]) -> list[Fidelity]:
         """Warm each form up, and then compare it with the first. So it is the graphs and packages that are judged."""
         self.tokens = self._attempt(forms[0])[0].tokens
         reference, found = self._attempt(forms[0], Trial())[0], list[Fidelity]()
         for form in forms:
             for _ in range(WARM_UPS if found else 0):
                 counted = self._attempt(form)[1]
-                if NOT_YET not in counted.skipped.values():
+                if not any(NOT_YET in each.skipped.values() for each in (counted, *counted.components.values())):
                     break
             found.append(self._attempt(form, reference)[0].fidelity(reference))
         if max(found[0].kl or 0, found[0].latent_error or 0) > 1e-6 or not found[0].acceptable:
             self._note(f"With all off, two runs from one seed differ too ({fidelity_cost(found[0])}).")
         return found
 
-    def time(self, form: nn.Module, again: bool = True) -> Timing:
+    def time(self, form: Any, again: bool = True) -> Timing:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.synchronize()
@@ -106,7 +104,8 @@ class _Study:
             self._note("The arms' replies differ in length, so their times are scaled to that of all-off's.")
             ms *= steps / max(1, trial.tokens)
         if on_gpu:  # what this form would need alone
-            held = sum(weight.nbytes for weight in form.parameters()) + sum(cost.gpu_bytes for cost in counted.used)
+            weights = (weight for part in pipelines.components(form).values() for weight in part.parameters())
+            held = sum(weight.nbytes for weight in weights if weight.is_cuda) + sum(c.gpu_bytes for c in counted.used)
             peak = round((held + torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6, 1)
         return Timing(ms, steps, ms, [ms / steps], [(ms, steps)], counted, peak)
 
@@ -122,7 +121,7 @@ class _Study:
         wholly = {name: reason for name, reason in counted.skipped.items() if not counted.counts[name]}
         return account(options, Tally(counted.counts, wholly), {})
 
-    def context(self, model: nn.Module, rounds_done: int) -> Context:
+    def context(self, model: Any, rounds_done: int) -> Context:
         return Context(
             workload="model",
             model=type(model).__name__,
@@ -141,7 +140,7 @@ class _Study:
             notes=self.budget.summary(),
         )
 
-    def _attempt(self, form: nn.Module, forcing: Trial | None = None) -> tuple[Trial, Tally]:
+    def _attempt(self, form: Any, forcing: Trial | None = None) -> tuple[Trial, Tally]:
         with Tally().active() as counted:
             trial = attempt(form, self.run, self.seed, forcing)
         self.budget.excuse(counted)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from optim.measure.ab import Speedup
+from optim.measure.ab import UNMEASURED, Speedup
 from optim.measure.fidelity import Fidelity, Score
 from optim.options import Options
 
@@ -163,6 +163,8 @@ def snippet(options: Options, workload: str | None = None) -> str:
 
 
 def ratio(speedup: Speedup) -> str:
+    if speedup == UNMEASURED:
+        return "–"
     return f"{speedup.ratio:#.3g}× ({speedup.low:#.3g}–{speedup.high:#.3g})"
 
 

@@ -14,9 +14,10 @@ from optim.measure.budget import Budget
 from optim.measure.fidelity import Fidelity
 from optim.measure.report import Arm
 from optim.measure.tally import Cost, Tally
-from optim.options import Options
+from optim.options import CHOICES, EXTRAS, Options
 
 MIN_ROUNDS, MAX_ROUNDS = 4, 12
+IN_PART = "ran only in part"
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,23 @@ def account(options: Options, tally: Tally, inapplicable: Mapping[str, str]) -> 
         if not tally.counts[name]:
             skipped[name] = reason or "the run ended before it came into use"
         elif reason:
-            skipped[name] = f"ran only in part: {reason}"
+            skipped[name] = f"{IN_PART}: {reason}"
         else:
             engaged.append(name)
     return engaged, skipped
+
+
+def component_notes(tally: Tally) -> list[str]:
+    """A sentence for each component of a pipeline: what it got, and why not the rest."""
+    notes = []
+    for name, own in tally.components.items():
+        missed: dict[str, list[str]] = {}
+        for switch in (*CHOICES, *EXTRAS):
+            if switch in own.skipped and not own.counts[switch] and switch != "predictor_graph":
+                missed.setdefault(own.skipped[switch], []).append(switch)
+        got = ", ".join(switch for switch in (*CHOICES, *EXTRAS) if own.counts[switch]) or "nothing"
+        notes.append(f"{name} got {got}." + "".join(f" No {' or '.join(some)}: {why}." for why, some in missed.items()))
+    return notes
 
 
 def by_kind(costs: Iterable[Cost]) -> dict[str, float]:

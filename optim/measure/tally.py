@@ -46,6 +46,8 @@ class Tally:
 
     short_of_memory: bool = False
     """Something was skipped because the GPU was full, and will be tried again."""
+    components: dict[str, Tally] = field(default_factory=dict)
+    """What each component of a pipeline got. Their counts are in this tally's too."""
 
     @property
     def setup_ms(self) -> float:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from optim.measure import ab
 from optim.measure.fidelity import Fidelity
 from optim.measure.report import Ablation, Arm, Context, Effect
+from optim.measure.rounds import IN_PART
 from optim.options import Options
 
 WORTHWHILE = 1.02
@@ -28,7 +29,10 @@ def effect(switch: str, everything: Options, arms: Mapping[Options, Arm]) -> Eff
     in_all = ab.speedup(arms[replace(everything, **{switch: False})].streaming_ms, together.streaming_ms)
 
     def judged(verdict: str, reason: str) -> Effect:
-        return Effect(switch, alone.speedup, in_all, alone.fidelity, verdict, reason)  # type: ignore[arg-type]
+        gains = (
+            gain if _ran(switch, arm) else ab.UNMEASURED for gain, arm in ((alone.speedup, alone), (in_all, together))
+        )
+        return Effect(switch, next(gains), next(gains), alone.fidelity, verdict, reason)  # type: ignore[arg-type]
 
     if switch in together.skipped:
         return judged("skip", f"It did not run: {together.skipped[switch]}.")
@@ -41,6 +45,10 @@ def effect(switch: str, everything: Options, arms: Mapping[Options, Arm]) -> Eff
     if in_all.low > 1 and in_all.ratio >= WORTHWHILE:
         return judged("ship", "With the others on, it still makes things faster.")
     return judged("inconclusive", "With the others on, its effect is within the noise. Try a larger budget.")
+
+
+def _ran(switch: str, arm: Arm) -> bool:
+    return switch not in arm.skipped or arm.skipped[switch].startswith(IN_PART)
 
 
 def winner(arms: Sequence[Arm]) -> Options:

@@ -122,15 +122,15 @@ def test_scores_and_a_cache_that_stock_generate_can_go_on_from_are_returned(pair
 def test_what_our_decoder_cannot_do_takes_the_stock_path_and_says_so(pair, given, words):
     expected, found, tally = both(pair, **given)
     assert torch.equal(found, expected)
-    assert not tally.counts
-    assert words in tally.skipped["fusion"]
+    assert list(tally.counts) == ["fusion"]  # of the stock layers
+    assert words in tally.skipped["decoder"]
 
 
 def test_a_cache_of_the_callers_own_is_filled(pair):
     cache = transformers.DynamicCache()
     with Tally().active() as tally:
         pair[1].generate(PROMPTS[1:2].to(pair[0].device), past_key_values=cache, max_new_tokens=2)
-    assert (cache.get_seq_length(), "takes no past_key_values" in tally.skipped["fusion"]) == (6, True)
+    assert (cache.get_seq_length(), "takes no past_key_values" in tally.skipped["decoder"]) == (6, True)
 
 
 @pytest.mark.parametrize("ids", [PROMPTS[1:2], PROMPTS[:2]], ids=["one", "padded"])

@@ -1,6 +1,8 @@
 """Models that keep their own `forward`. The weights are random."""
 
+import functools
 import inspect
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 import optim
 from optim import Store, Tally
 from optim.accelerator import calls, stock, transforms
+from optim.aot import tracing
 from tests.helpers import randomised, relative_error
 
 SMALL = {"vocab_size": 50, "pad_token_id": 0, "eos_token_id": None, "bos_token_id": 1}
@@ -124,6 +127,20 @@ def test_a_call_that_cannot_be_captured_runs_on_and_leaves_the_gpu_sound():
     torch.cuda.empty_cache()
 
 
+@pytest.mark.gpu
+def test_a_graph_keeps_a_table_that_the_models_own_cache_drops():
+    """As Qwen-Image's rotary tables are dropped, once enough other sizes have come."""
+    table = functools.cache(lambda: torch.arange(8.0, device="cuda"))
+    model, x = Stack(lambda self, x: x + table()).cuda(), torch.randn(4, 8, device="cuda")
+    fast, expected = optim.accelerate(model, "steady_graph"), model(x)
+    for _ in range(2):
+        tallied(fast, x)
+    held = weakref.ref(table())
+    table.cache_clear()
+    found, tally = tallied(fast, x)
+    assert (held() is not None, torch.equal(found, expected), tally.counts) == (True, True, {"steady_graph": 1})
+
+
 def test_blocks_are_found_by_being_alike():
     assert transforms.repeated_blocks(Stack()) == {"body.0", "body.1"}
     assert transforms.repeated_blocks(bert()) == {"encoder.layer.0", "encoder.layer.1"}
@@ -157,11 +174,15 @@ def test_gradients_take_the_stock_path():
     assert "gradient" in tally.skipped["int8"]
 
 
-def test_only_shapes_that_repeat_are_worth_a_compile(tmp_path):
-    fast = optim.accelerate(Stack(), "aoti", store=Store(tmp_path, compile=False))
+def test_where_no_package_serves_a_range_only_shapes_that_repeat_are_worth_a_compile(monkeypatch, tmp_path):
+    def build(*given, dynamic):
+        raise tracing.Writes("needs exact sizes")
+
+    monkeypatch.setattr(tracing, "build", build)
+    fast = optim.accelerate(Stack(), "aoti", store=Store(tmp_path))
 
     def sought(rows):
-        return "no package is built" in tallied(fast, torch.randn(rows, 8))[1].skipped["aoti"]
+        return "needs exact sizes" in tallied(fast, torch.randn(rows, 8))[1].skipped["aoti"]
 
     assert [sought(rows) for rows in (1, 2, 2, 2, 1)] == [True, False, False, True, True]
     assert sum([sought(rows) for _ in range(3)][-1] for rows in range(3, 9)) == stock.COMPILED_SHAPES - 2
