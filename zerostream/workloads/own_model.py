@@ -1,4 +1,4 @@
-"""Anyone's model and a function that runs it, as a workload. One step is one whole call of the function."""
+"""Anyone's model or pipeline, and a function that runs it, as a workload. One step is one whole call of it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from typing import Any, ClassVar, get_type_hints
 
 import numpy as np
 import torch
-from torch import nn
 
 from optim import Accelerator, Options, Store, hardware
+from optim.accelerator import pipelines
 from optim.accelerator.trial import Trial, attempt, seeded, watching
 from optim.clone import moved
+from optim.measure import tally
 from optim.measure.fidelity import Fidelity
+from optim.measure.rounds import component_notes
 from zerostream.core.engine import Engine, Trace
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Ending, Step
@@ -55,14 +57,14 @@ class OwnTrace(Trace):
 class OwnModel(Workload):
     name, step_name, step_functions, fidelity_steps = "model", "call", (), 1
     inapplicable: ClassVar = {"predictor_graph": "applies only to a speech model's code predictor"}
-    off_by_default: ClassVar = {"aoti": "Each new shape waits for a compile."}
+    off_by_default: ClassVar = {"aoti": "Its first use waits a minute or more for the compiler."}
     steady_note = "Whole calls are timed. A decoder-only model's replies are held to one length for that."
     weights = "given"
 
-    def __init__(self, model: nn.Module, run: Callable[..., Any], seconds: float = 60) -> None:
+    def __init__(self, model: Any, run: Callable[..., Any], seconds: float = 60) -> None:
         self.network, self.run, self.seconds = Accelerator(model).model, run, seconds
         self.model = type(model).__name__
-        self.dtype = next(model.parameters(), torch.empty(0)).dtype
+        self.dtype = next(pipelines.main(model).parameters(), torch.empty(0)).dtype
         if self.dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"The page runs a model in bfloat16 or float32, and this one is {self.dtype}.")
         vars(self)["parameters"] = parameters = _parameters(run)
@@ -87,9 +89,12 @@ class OwnModel(Workload):
         """It was given loaded."""
 
     def start(self, device: torch.device, dtype: torch.dtype, store: Store) -> Engine:
-        model = moved(self.network, device)
-        for weight in model.parameters() if dtype != self.dtype else ():  # for a comparison's BF16 floor
-            weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
+        model = pipelines.rebuilt(self.network, lambda _, part: moved(part, device))
+        if "device" in vars(model) and not isinstance(model, torch.nn.Module):  # where transformers sends the inputs
+            model.device = device
+        for part in pipelines.components(model).values() if dtype != self.dtype else ():  # for a BF16 floor
+            for weight in part.parameters():
+                weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
         return OwnEngine(Accelerator(model, store), self.run, recast=dtype != self.dtype)
 
     def join(self, chunks: Sequence[OwnChunk]) -> str:
@@ -127,7 +132,8 @@ class OwnEngine(Engine):
             if request.fixed_length:
                 self.timed = given, trial.lengths
             yield from (Step(), OwnChunk(1, ""))
-        return Ending("returned", {"tokens": trial.tokens} if trial.tokens else {})
+        details = {"tokens": trial.tokens, "components": component_notes(tally.current() or tally.Tally())}
+        return Ending("returned", {name: value for name, value in details.items() if value})
 
     def trace(self, request: OwnRequest, options: Options, forced: Any = None) -> Trace:
         model, trial = self.accelerator.under(options), None

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from torch import nn
 
 from zerostream.core.parameters import describe
 from zerostream.frontends.page.gpu_call import events, relay
@@ -52,14 +51,15 @@ class OwnTab(Tab):
 
     def show(self, output: str) -> str:
         shown = escape(output)
-        if output.startswith(MEDIA):
-            picture = output.startswith(MEDIA[0])
-            shown = f'<img alt="The output" src="{shown}">' if picture else f'<audio controls src="{shown}"></audio>'
+        if output.startswith(MEDIA[0]):  # outside the box for text, which would crop it
+            return f'<img alt="The output" style="max-width: 100%" src="{shown}">'
+        if output.startswith(MEDIA[1]):
+            shown = f'<audio controls src="{shown}"></audio>'
         return f'<div class="zs-reply">{shown}</div>'
 
 
 def launch_model(
-    model: nn.Module,
+    model: Any,
     run: Callable[..., Any],
     *,
     gpu: Callable[..., Any] | None = None,
@@ -68,9 +68,9 @@ def launch_model(
 ) -> gr.Blocks:
     """Serve a page that calls `run(model, ...)`, with a field for each further argument of `run`.
 
-    `run` returns text, a PIL image or `(rate, samples)`, or yields such pieces. It must use the model that it is given,
-    which is on the GPU if there is one. On ZeroGPU, pass `gpu=spaces.GPU`, and the `seconds` that a call may take.
-    `options` go to Gradio's `launch`.
+    `model` may be a pipeline. `run` returns text, a PIL image or `(rate, samples)`, or yields such pieces. It must use
+    the model that it is given, which is on the GPU if there is one. On ZeroGPU, pass `gpu=spaces.GPU`, and the
+    `seconds` that a call may take. `options` go to Gradio's `launch`.
     """
     workload = OwnModel(model, run, seconds)
     workloads = {workload.name: workload}
