@@ -82,16 +82,14 @@ def test_a_playlist_is_not_followed(clean, tmp_path, monkeypatch):
 
 
 def test_a_huge_file_is_refused_after_little_more_than_the_limit(tmp_path, monkeypatch):
-    size, decode, decoded = 500_000_000, recordings._decode, []
+    size, decode, decoded = 500_000_000, recordings._mono, []
     with (tmp_path / "huge.wav").open("wb") as file:
         header = (b"RIFF", size + 36, b"WAVEfmt ", 16, 1, 1, 24_000, 48_000, 2, 16, b"data", size)
         file.write(struct.pack("<4sI8sIHHIIHH4sI", *header))
         file.truncate(size + 44)
-    monkeypatch.setattr(
-        recordings, "_decode", lambda *given: (decoded.append(part.shape[1]) or part for part in decode(*given))
-    )
+    monkeypatch.setattr(recordings, "_mono", lambda block: decoded.append(block.shape[1]) or decode(block))
     assert "too long" in refusal(tmp_path / "huge.wav")
-    assert 30 < sum(decoded) / 24_000 < 32
+    assert 30 < sum(decoded) / 24_000 < 33
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from zerostream.core.errors import RequestError
-from zerostream.media.recordings import FORMATS, PADDING_SECONDS, Samples, read_recording
+from zerostream.media.recordings import FORMATS, PADDING_SECONDS, Samples, read_recording, resampled
 from zerostream.workloads.speech.config import SAMPLE_RATE
 
 __all__ = ["FORMATS", "MAX_SECONDS", "MIN_SECONDS", "PADDING_SECONDS", "SILENCE", "Samples", "read_clip", "resample"]
@@ -29,9 +29,4 @@ def read_clip(path: Path) -> Samples:
 
 def resample(samples: Samples, rate: int) -> Samples:
     """From 24 kHz to `rate`."""
-    import av
-
-    frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
-    frame.sample_rate = SAMPLE_RATE
-    resampler = av.AudioResampler("fltp", rate=rate)
-    return np.concatenate([part.to_ndarray()[0] for part in (*resampler.resample(frame), *resampler.resample(None))])
+    return np.concatenate([samples[:0], *resampled([samples] * bool(len(samples)), SAMPLE_RATE, rate)])
