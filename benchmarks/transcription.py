@@ -30,7 +30,7 @@ SETS = ["none", "steady_graph", "fusion,steady_graph", "fp8,fusion,steady_graph"
 RESULTS = Path(__file__).parent / "results" / "transcription.json"
 
 
-def stock(whisper: Transcription, request: TranscriptionRequest, device: torch.device) -> Callable[[], None]:
+def stock(whisper: Transcription, samples: np.ndarray, device: torch.device) -> Callable[[], None]:
     """It is spared the rules for timestamps, which would only slow it, and delivers its tokens at the end."""
     model, vocabulary = loader.load_stock(whisper.config, whisper.source)[0], whisper.vocabulary
     model.to(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
@@ -40,8 +40,10 @@ def stock(whisper: Transcription, request: TranscriptionRequest, device: torch.d
     )
     model.generation_config = settings  # which has no end token
 
+    extract = transformers.WhisperFeatureExtractor(whisper.config.num_mel_bins)
+    features = extract(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features.to(device, model.dtype)
+
     def transcribe() -> None:
-        features = torch.from_numpy(request.features)[None].to(device).to(model.dtype)
         prompt = torch.tensor([opening], device=device)
         tokens = transformers.GenerationMixin.generate(model, features, settings, decoder_input_ids=prompt)[0].tolist()
         if len(tokens) != len(opening) + TOKENS:
@@ -72,12 +74,12 @@ def main() -> None:
 
     whisper = Transcription(args.model)
     samples = np.random.default_rng(0).normal(0, 0.1, SECONDS * SAMPLE_RATE).astype(np.float32)
-    request = whisper.check(TranscriptionParameters(language="en", seed=0), samples)
+    request = whisper.check(TranscriptionParameters(language="en", seed=0, vad=False), samples)
     request = replace(request, max_steps=TOKENS, fixed_length=True)
     whisper.load()
     service = Service({"transcription": whisper})
     peer = f"transformers {transformers.__version__}, static cache and torch.compile"
-    engines = {} if args.alone else {peer: stock(whisper, request, device)}
+    engines = {} if args.alone else {peer: stock(whisper, samples, device)}
     engines |= {f"zerostream, {use}": ours(service, request, use) for use in args.use}
 
     times: dict[str, list[float]] = {name: [] for name in engines}

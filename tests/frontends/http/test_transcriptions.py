@@ -1,5 +1,7 @@
 """OpenAI's SDK against whisper-tiny's trained weights."""
 
+import re
+
 import openai
 import pytest
 
@@ -33,11 +35,10 @@ def test_every_format_has_the_same_words(server):
 
     assert transcribe(server, model="gpt-4o-transcribe", language="en", temperature=0).text == verbose.text
     assert transcribe(server, model="openai/whisper-tiny", response_format="text") == verbose.text + "\n"
-    first = verbose.segments[0].text.strip()
     for format, start in (("srt", "1\n00:00:00,"), ("vtt", "WEBVTT\n\n00:00:00.")):
         written = transcribe(server, response_format=format)
         assert written.startswith(start)
-        assert f"\n{first}\n\n" in written
+        assert " ".join(re.sub(r"(?m)^(\d+|.* --> .*|WEBVTT)$", "", written).split()) == verbose.text
 
     *deltas, done = transcribe(server, stream=True)
     assert {each.type for each in deltas} == {"transcript.text.delta"}

@@ -21,11 +21,11 @@ def test_the_example_streams_out_with_times_and_saves_as_subtitles(page):
     click(page, "A line of Jane Austen")
     expect(page.get_by_label("True words")).not_to_be_empty()
     run(page, "Transcribe")
-    expect(part(page, "transcript")).to_contain_text("0:00.0And Mr. John Dashwood")
+    expect(part(page, "transcript")).to_contain_text("0:00.2And Mr. John Dashwood")
     expect(page.locator("#transcription-receipt")).to_contain_text("Word error rate: ")
     with page.expect_download() as saving:
         click(page, "Save as subtitles")
-    assert saving.value.path().read_text().startswith("1\n00:00:00,000 --> 00:00:0")
+    assert saving.value.path().read_text().startswith("1\n00:00:00,2")
     shown(page.get_by_role("button", name="Clear")).click()
     expect(page.get_by_label("True words")).to_be_empty()
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tests.workloads.speech.recordings import AUSTEN, save
 from zerostream.core.errors import RequestError
 from zerostream.frontends.cli import main
 from zerostream.media.subtitles import TranscriptSegment
-from zerostream.workloads.transcription import Transcription, workload
+from zerostream.workloads.transcription import Transcription, sound
 
 av = pytest.importorskip("av")
 
@@ -23,14 +24,14 @@ def model():
 
 @pytest.mark.parametrize("format", ["srt", "vtt"])
 def test_ffmpeg_reads_the_subtitles_with_the_receipts_times(model, format):
-    stream = model.stream(AUSTEN, format=format)
-    written, segments = model.join(stream), stream.receipt.details["segments"]
-    segments.append({"number": 99, "start": 3599.5, "end": 3661.02, "text": " two\n\nlines"})
-    written += TranscriptSegment(**segments[-1]).written(format)
+    chunks = list(model.stream(AUSTEN, format=format))
+    late = TranscriptSegment(99, 3599.5, 3661.02, " two\n\nlines")
+    expected = [cue for segment in (*(chunk.segment for chunk in chunks), late) if segment for cue in segment.cues()]
+    written = model.join(chunks) + late.written(format, len(expected))
     with av.open(io.BytesIO(written.encode())) as container:
         assert container.format.name == {"srt": "srt", "vtt": "webvtt"}[format]
         cues = [(packet.pts, bytes(packet).decode()) for packet in container.demux() if packet.size]
-    assert cues == [(round(each["start"] * 1000), " ".join(each["text"].split())) for each in segments]
+    assert set(cues) == {(round(cue.start * 1000), cue.text) for cue in expected}  # FFmpeg drops repeats
     assert "01:01:01" in written
     assert len(cues) > 1
 
@@ -51,7 +52,7 @@ def test_the_command_prints_the_text_or_the_receipt(capsys):
 
 def test_a_cancelled_stream_has_the_words_so_far(model, tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.1, 600 * 8000)
-    with model.stream(save(tmp_path / "long.wav", np.repeat(noise, 3), rate=8000)) as stream:
+    with model.stream(save(tmp_path / "long.wav", np.repeat(noise, 3), rate=8000), vad=False) as stream:
         first = next(chunk for chunk in stream if chunk.text)
     assert stream.receipt.stop_reason == "cancelled"
     assert stream.receipt.details["text"].startswith(first.text)
@@ -69,6 +70,14 @@ def test_a_cancelled_stream_has_the_words_so_far(model, tmp_path):
         ({"temperature": float("nan")}, "from 0 to 1"),
         ({"prompt": "a " * 300}, "limit is 223"),
         ({"format": "docx"}, "text or srt or vtt"),
+        ({"track": 2}, "no track 2: the recording has 1"),
+        ({"track": 0}, "from 1"),
+        ({"file": np.zeros(16_000)}, "with its rate"),
+        ({"file": (np.zeros(16_000), 1)}, "sample rate"),
+        ({"file": (np.zeros(100), 16_000)}, "too short"),
+        ({"file": (np.full(16_000, np.nan), 16_000)}, "not numbers"),
+        ({"file": (np.zeros((2, 2, 16_000)), 16_000)}, "one dimension"),
+        ({"file": (np.broadcast_to(np.float32(0), 13 * 3600 * 8000), 8000)}, "limit is 12 hours"),
     ],
 )
 def test_bad_input_is_refused(model, given, message):
@@ -76,8 +85,11 @@ def test_bad_input_is_refused(model, given, message):
         model.stream(**{"file": AUSTEN, **given})
 
 
-def test_a_recording_over_the_limit_or_of_no_length_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(workload, "MAX_MINUTES", 2)
-    for seconds, message in ((121, "limit is 2 minutes"), (0.05, "too short")):
-        with pytest.raises(RequestError, match=message):
-            Transcription("seeded-tiny").request(save(tmp_path / "a.wav", np.zeros(int(seconds * 24_000)), rate=8000))
+def test_a_long_file_is_measured_before_it_is_decoded_and_its_request_stays_small(tmp_path, monkeypatch):
+    whisper, path = Transcription("seeded-tiny"), save(tmp_path / "a.flac", np.zeros(24_000 * 400), "flac", 1000)
+    request = whisper.request(path)
+    assert (round(request.seconds), len(pickle.dumps(request)) < 2000) == (400, True)
+    monkeypatch.setattr(sound, "MAX_HOURS", 0.1)
+    monkeypatch.delattr(av, "AudioResampler")
+    with pytest.raises(RequestError, match="limit is 6 minutes"):
+        whisper.request(path)

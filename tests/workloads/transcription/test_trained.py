@@ -22,6 +22,7 @@ from zerostream.workloads.transcription import Transcription
 from zerostream.workloads.transcription.parameters import TranscriptionParameters
 
 RATE = 16_000
+PLAIN = {"vad": False, "retries": False}
 DASHWOOD = ROOT / "examples" / "austen.wav"
 DASHWOOD_WORDS = (
     "And Mr. John Dashwood had then leisure to consider how much there might be prudently in his power to do for them."
@@ -62,7 +63,7 @@ def ends_and_texts(result):
     [("none", {}), ("fusion", {"language": "english", "prompt": "Mister Jon Dashwoode"})],
 )
 def test_a_clip_gives_transformers_words(whisper_tiny, tiny_runner, generate, use, settings):
-    result = run(tiny_runner, whisper_tiny.request(DASHWOOD, **settings), Options.parse(use))
+    result = run(tiny_runner, whisper_tiny.request(DASHWOOD, **PLAIN, **settings), Options.parse(use))
     expected = "".join(text for _, text in generate(read_recording(DASHWOOD, RATE, 30), **settings)).lstrip()
     assert result.receipt.details["text"] == whisper_tiny.join(result.chunks) == expected
     assert result.receipt.details["language"] == settings.get("language", "en")[:2]
@@ -81,9 +82,9 @@ def test_no_words_are_lost_or_repeated_at_the_edges_of_windows(whisper_tiny, tin
     edges = np.cumsum([len(part) for part in parts]).searchsorted(np.arange(30 * RATE, len(samples), 30 * RATE))
     assert any(edges % 2 == 0), "cutting every 30 s should split some speech"
 
-    request = whisper_tiny.check(TranscriptionParameters(reference_text=" ".join(said)), samples)
+    request = whisper_tiny.check(TranscriptionParameters(reference_text=" ".join(said), **PLAIN), samples)
     result = run(tiny_runner, request, Options(fusion=True))
-    expected = [(min(end, request.frames / 100), text) for end, text in generate(samples)]
+    expected = [(min(end, len(samples) // 160 / 100), text) for end, text in generate(samples)]
     assert ends_and_texts(result) == expected
     details = result.receipt.details
     assert details["word_error_rate"] < 0.15
@@ -91,10 +92,10 @@ def test_no_words_are_lost_or_repeated_at_the_edges_of_windows(whisper_tiny, tin
 
 def test_silence_is_not_put_into_words(whisper_tiny, tiny_runner):
     hiss = np.random.default_rng(0).normal(0, 1e-4, 65 * RATE).astype(np.float32)
-    receipt = run(tiny_runner, whisper_tiny.check(TranscriptionParameters(), hiss)).receipt
+    receipt = run(tiny_runner, whisper_tiny.check(TranscriptionParameters(vad=False), hiss)).receipt
     assert (receipt.details["text"], receipt.stop_reason) == ("", "end_of_recording")
     late = np.concatenate([hiss[: 60 * RATE], read_recording(AUSTEN, RATE, 30)])
-    (first, *_) = run(tiny_runner, whisper_tiny.check(TranscriptionParameters(), late)).receipt.details["segments"]
+    (first, *_) = run(tiny_runner, whisper_tiny.request((late, RATE), vad=False)).receipt.details["segments"]
     assert first["start"] >= 60
     assert first["text"].lower().startswith(" unless to be")
 

@@ -14,7 +14,7 @@ from zerostream.core.requests import Request
 from zerostream.frontends.page.speech_api import recording
 from zerostream.frontends.page.tab import Fields, Tab, examples
 from zerostream.workloads.transcription import Transcription
-from zerostream.workloads.transcription.parameters import MAX_MINUTES
+from zerostream.workloads.transcription.parameters import MAX_HOURS
 from zerostream.workloads.transcription.transcript import TranscriptChunk
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "austen.wav"
@@ -36,7 +36,7 @@ class TranscriptionTab(Tab):
             sources=["upload", "microphone"],
             type="filepath",
             buttons=["download"],
-            label=f"Recording, up to {MAX_MINUTES} minutes",
+            label=f"Recording, up to {MAX_HOURS} hours",
             elem_id="transcription-file",
         )
         about = "Optional. With them, the receipt and Compare give a word error rate."

@@ -6,6 +6,7 @@ import os
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from optim import Options, Store
@@ -16,9 +17,11 @@ from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.clip import Samples, resample
 from zerostream.workloads.transcription import DEFAULT_MODEL, Transcription, loader
 from zerostream.workloads.transcription.engine import TranscriptionEngine
+from zerostream.workloads.transcription.features import FRAMES_PER_SECOND, WINDOW_FRAMES
 from zerostream.workloads.transcription.parameters import TranscriptionParameters
+from zerostream.workloads.transcription.request import TranscriptChunk
 from zerostream.workloads.transcription.spec import SETTING, TranscriptionSpec
-from zerostream.workloads.transcription.transcript import FRAMES_PER_SECOND, SAMPLE_RATE, WINDOW_FRAMES, Transcript
+from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE
 
 DEFAULT_WHISPER, RATE, WINDOW_SECONDS = DEFAULT_MODEL, SAMPLE_RATE, WINDOW_FRAMES // FRAMES_PER_SECOND
 _unserved: Cache[str, Transcription] = Cache()
@@ -60,15 +63,15 @@ def transcribe(samples: Samples, language: str = "auto", device: str = "cpu") ->
     """The words in mono `samples` at 24 kHz, of any length. It runs here and now, in float32, with no switch on."""
     whisper = _whisper()
     try:
-        request = whisper.check(TranscriptionParameters(language=LANGUAGE_CODES.get(language)), resample(samples, RATE))
+        code = whisper.vocabulary.language(LANGUAGE_CODES.get(language))
     except RequestError as error:
         raise CheckpointError(f"{whisper.model} cannot transcribe {language}.") from error
-    transcript = Transcript(request, whisper.vocabulary)
+    heard = resample(samples, RATE)
+    padded = np.pad(heard, (0, max(0, RATE - len(heard))))
+    request = whisper.check(TranscriptionParameters(language=code, seed=0, task="transcribe"), padded)
     start = partial(whisper.start, torch.device(device), torch.float32, Store())
     engine = start() if device == "cpu" else _on_gpu.get((whisper, device), start)
-    for _ in engine.chunks(transcript, Options()):
-        pass
-    return transcript.text
+    return whisper.join([event for event in engine.stream(request, Options()) if isinstance(event, TranscriptChunk)])
 
 
 def word_error_rate(said: str, heard: str, language: str = "auto") -> float | None:

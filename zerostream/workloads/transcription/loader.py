@@ -11,13 +11,14 @@ from zerostream.core.errors import CheckpointError
 from zerostream.weights import generation, seeded
 from zerostream.weights.checkpoints import Weights, fill, read_json, reading, renamed
 from zerostream.weights.hub import Source
+from zerostream.workloads.transcription.features import WINDOW_FRAMES
 from zerostream.workloads.transcription.model import Whisper
-from zerostream.workloads.transcription.transcript import WINDOW_FRAMES
-from zerostream.workloads.transcription.vocabulary import TIMESTAMPS, Vocabulary
+from zerostream.workloads.transcription.vocabulary import TASKS, TIMESTAMPS, Vocabulary
 
 REVISIONS = {
     "openai/whisper-tiny": "169d4a4341b33bc18d8881c4b69c2e104e1cc0af",
     "openai/whisper-small": "973afd24965f72e36ca33b3055d56a652f456b4d",
+    "openai/whisper-large-v3-turbo": "41f01f3fe87f28c78e2fbf8b568835947dd65ed9",
 }
 SMALL_FILES = ["*.json", "*.txt"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
@@ -32,7 +33,8 @@ def _shapes(layers: int, width: int, heads: int, vocabulary: int = 51865) -> dic
 
 
 SEEDED = {"seeded": _shapes(12, 768, 12), "seeded-tiny": _shapes(2, 32, 2, 4096)}
-"""`seeded` has the shapes of whisper-small."""
+"""`seeded` has the shapes of whisper-small, and `seeded-turbo` those of whisper-large-v3-turbo."""
+SEEDED["seeded-turbo"] = {**_shapes(32, 1280, 20, 51866), "decoder_layers": 4, "num_mel_bins": 128}
 SEEDED["seeded-1.7b"] = SEEDED["seeded"]  # so that one `--model` can name every tab's
 
 
@@ -82,15 +84,18 @@ def read_vocabulary(folder: Path, config: Any) -> tuple[Vocabulary, dict[str, st
         forced = dict(settings.get("forced_decoder_ids") or ())
         named = (settings.get("language") or "").strip("<|>").lower()
         token = languages[TO_LANGUAGE_CODE.get(named, named)] if named and languages else forced.get(1)
+        # Turbo and the distilled models, which kept only a few of the decoder's layers, were trained on transcripts.
+        tasks = TASKS if languages and config.decoder_layers >= config.encoder_layers else TASKS[:1]
         latest = settings.get("max_initial_timestamp_index")
         vocabulary = Vocabulary(
             *(encode, lambda tokens: backend.decode(list(tokens)), end, start, previous),
-            task=ids[f"<|{settings.get('task') or 'transcribe'}|>"],
+            tasks={task: ids[f"<|{task}|>"] for task in (settings.get("task") or "transcribe", *tasks)},
             first_timestamp=last + 1,
             languages=languages,
             default_language=next((code for code in languages if languages[code] == token), None),
             suppressed=tuple(each for each in settings.get("suppress_tokens") or () if 0 <= each < end),
             latest_start=TIMESTAMPS if latest is None else latest,
+            capacity=config.max_target_positions,
         )
     return vocabulary, tokenizer.english_spelling_normalizer or {}
 
@@ -112,4 +117,14 @@ def load_stock(config: Any, source: Source | None) -> tuple[Any, str]:
 
 def load_network(config: Any, source: Source | None) -> tuple[Whisper, str]:
     stock, weights = load_stock(config, source)
-    return Whisper(stock), weights
+    return Whisper(stock, alignment_heads(config, source)), weights
+
+
+def alignment_heads(config: Any, source: Source | None) -> dict[int, list[int]]:
+    """By layer. Where a checkpoint names none that it has, they are all those of its later half, as for OpenAI."""
+    layers, heads = range(config.decoder_layers), range(config.decoder_attention_heads)
+    named = generation.read(source.fetch(SMALL_FILES))[1].get("alignment_heads") if source else None
+    known = [[layer, head] for layer in layers for head in heads]
+    if not isinstance(named, list) or not named or any(pair not in known for pair in named):
+        named = [pair for pair in known if pair[0] >= len(layers) // 2]
+    return {layer: chosen for layer in layers if (chosen := [head for at, head in named if at == layer])}

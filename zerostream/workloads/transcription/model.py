@@ -1,4 +1,4 @@
-"""Whisper: transformers' own encoder, and a decoder with fixed shapes that takes one token at a time.
+"""Whisper: its encoder, and a decoder with fixed shapes that takes one token at a time.
 
 The decoder's LayerNorms become RMSNorms, which the library's kernels have, and nothing changes but the rounding:
 all that is added to the residual stream is centred beforehand, and each norm's bias moves into the linear after it.
@@ -8,6 +8,7 @@ Shapes: H model width, D head width, A positions of audio in a window.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,28 +82,75 @@ class TextDecoder(nn.Module):
     def score(self, x: Tensor, head: Tensor) -> Tensor:
         return F.linear(x, head)
 
+    def attention(self, tokens: Tensor, audio: Tensor, heads: Mapping[int, Tensor]) -> Iterator[Tensor]:
+        """Feed all of `tokens` at once. Yields where each layer's `heads` look in the audio: [heads, tokens, A]."""
+        x = self.table[tokens] + self.positions[: len(tokens)]
+        x, shape = x - x.mean(1, keepdim=True), (1, len(tokens), -1, self.config.head_dim)
+        layer: Any
+        for index, layer in enumerate(self.layers[: max(heads) + 1]):
+            query, keys, values = layer.qkv(layer.attention_norm(x)).view(shape).transpose(1, 2).chunk(3, 1)
+            x = x + layer.out(_attend(query, keys, values, is_causal=True))
+            query, (keys, values) = layer.cross_q(layer.cross_norm(x)).view(shape).transpose(1, 2), audio[index]
+            if (chosen := heads.get(index)) is not None:
+                yield (query[0, chosen].float() * shape[-1] ** -0.5 @ keys[chosen].float().mT).softmax(-1)
+            if index < max(heads):
+                x = x + layer.cross_out(_attend(query, keys[None], values[None]))
+                x = x + layer.down(F.gelu(layer.up(layer.mlp_norm(x))))
 
-class Whisper(nn.Module):
-    """Made from a `WhisperForConditionalGeneration`."""
+
+class WhisperEncoderLayer(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        own, self.attention_norm, self.mlp_norm = stock.self_attn, stock.self_attn_layer_norm, stock.final_layer_norm
+        self.qkv, self.head_dim = _linear(*_joined(own.q_proj, own.k_proj, own.v_proj)), own.head_dim
+        self.out, self.up, self.down = own.out_proj, stock.fc1, stock.fc2
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).view(1, len(x), -1, self.head_dim).transpose(1, 2)
+        x = x + self.out(_attend(*qkv.chunk(3, 1)))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+class WhisperEncoder(nn.Module):
+    """It takes one window at a time, which fills a GPU, so its result cannot depend on any other."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.encoder, self.decoder = stock.model.encoder, TextDecoder(stock)
+        self.first, self.second, self.positions = stock.conv1, stock.conv2, stock.embed_positions.weight
+        self.layers, self.norm = nn.Sequential(*map(WhisperEncoderLayer, stock.layers)), stock.layer_norm
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[A, H], from [bands, frames]."""
+        x = F.gelu(self.second(F.gelu(self.first(features[None]))))[0]
+        return self.norm(self.layers(self.positions + x.T.contiguous()))
+
+
+class Whisper(nn.Module):
+    """Made from a `WhisperForConditionalGeneration`. `alignment_heads` are by layer."""
+
+    def __init__(self, stock: Any, alignment_heads: Mapping[int, Sequence[int]]) -> None:
+        super().__init__()
+        self.encoder, self.decoder = WhisperEncoder(stock.model.encoder), TextDecoder(stock)
+        self.alignment_heads, self.bands = alignment_heads, stock.config.num_mel_bins
         crossing = [layer.encoder_attn for layer in stock.model.decoder.layers]
         self.project = _linear(*_joined(*(part for each in crossing for part in (each.k_proj, each.v_proj))))
         self.requires_grad_(False).eval()
 
     def new_audio(self) -> Tensor:
         """Room for every layer's keys and values of one window: [layers, 2, heads, A, D]."""
-        config, positions = self.decoder.config, self.encoder.config.max_source_positions
-        return self.decoder.table.new_zeros(config.layers, 2, config.heads, positions, config.head_dim)
+        config, positions = self.decoder.config, len(self.encoder.positions)
+        return self.decoder.table.new_empty(config.layers, 2, config.heads, positions, config.head_dim)
 
     def encode(self, features: Tensor) -> Tensor:
         """The content of `new_audio`, for one window's `features` [mels, frames]."""
-        config = self.decoder.config
-        with sdpa_kernel(PREFILL_BACKENDS):
-            hidden = self.encoder(features[None]).last_hidden_state[0]
+        config, hidden = self.decoder.config, self.encoder(features)
         return self.project(hidden).view(len(hidden), config.layers, 2, config.heads, -1).permute(1, 2, 3, 0, 4)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, is_causal: bool = False) -> Tensor:
+    """[rows, H], from three of [1, heads, rows, D]."""
+    with sdpa_kernel(PREFILL_BACKENDS):
+        return F.scaled_dot_product_attention(query, keys, values, is_causal=is_causal)[0].transpose(0, 1).flatten(1)
 
 
 def _normed(norm: nn.LayerNorm, *linears: nn.Linear) -> tuple[RMSNorm, nn.Linear]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from argparse import ArgumentParser
 from pathlib import Path
 
 from zerostream.core.spec import WorkloadSpec
@@ -18,6 +19,11 @@ class TranscriptionSpec(WorkloadSpec):
     purpose = "stream the words in a recording"
     served: Transcription | None = None
     """The app's Whisper, if its weights are trained. Cloning and intelligibility use it too."""
+
+    def add_flags(self, parser: ArgumentParser) -> None:
+        super().add_flags(parser)
+        about = "the same as --task translate"
+        parser.add_argument("--translate", action="store_const", dest="task", const="translate", help=about)
 
     def fits(self, folder: Path) -> bool:
         return (path := folder / "config.json").exists() and read_json(path).get("model_type") == "whisper"

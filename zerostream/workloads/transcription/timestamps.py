@@ -1,49 +1,39 @@
-"""Choosing Whisper's next token on the device, under its rules for timestamps, so that a graph holds a whole step."""
+"""Whisper's rules for which token may come next, kept on the device so that a graph holds a whole step."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from optim.layers.sampling import INVALID
+from optim import kernels
+from optim.batching.plan import upload
+from optim.kernels.whisper import CLOSED, FIELDS, FIRST, FORCED, LANGUAGE, OPENED, PHASES, TEXT, reference
 from zerostream.workloads.transcription.vocabulary import TIMESTAMPS, Vocabulary
 
 
 class TimestampRules:
-    """A window is a run of segments, each a timestamp, some text and a later timestamp. Time never goes back.
+    """A window is a run of segments, each a timestamp, some text and a later timestamp. Time never goes back."""
 
-    `noise` is added to the scores: zero is greedy, and Gumbel noise times a temperature samples at that temperature.
-    """
+    def __init__(self, vocabulary: Vocabulary, device: torch.device, slots: int = 1) -> None:
+        self.vocabulary, first = vocabulary, vocabulary.first_timestamp
+        allowed = torch.zeros(PHASES, first + TIMESTAMPS, dtype=torch.bool)
+        allowed[LANGUAGE, list(vocabulary.languages.values())] = True
+        allowed[FIRST, first : first + vocabulary.latest_start + 1] = True
+        allowed[OPENED : TEXT + 1, : vocabulary.end] = True
+        allowed[TEXT : CLOSED + 1, first:] = allowed[OPENED:, vocabulary.end] = True
+        allowed[:, list(vocabulary.suppressed)] = False
+        self.allowed, self.states = allowed.to(device), torch.zeros(slots, FIELDS, dtype=torch.int64, device=device)
 
-    def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
-        self.first = vocabulary.first_timestamp
-        self.ids = torch.arange(self.first + TIMESTAMPS, device=device)
-        self.is_timestamp, self.is_text = self.ids >= self.first, self.ids < vocabulary.end
-        self.never = (self.ids > vocabulary.end) & ~self.is_timestamp
-        self.never[list(vocabulary.suppressed)] = True
-        self.not_at_first = ~self.is_timestamp | (self.ids > self.first + vocabulary.latest_start)
-        self.earliest = torch.zeros(1, dtype=torch.int64, device=device)
-        self.after_timestamp = torch.ones(1, dtype=torch.bool, device=device)
+    def begin(self, slot: int, key: int, temperature: float) -> None:
+        phase = LANGUAGE if self.vocabulary.languages else FIRST
+        state = np.array([0, phase, 0, key, round(temperature * 1e6), -1], np.int64)
+        self.states[slot] = upload(state, self.states.device)
 
-    def begin(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """A window's first token."""
-        self.after_timestamp.fill_(True)
-        return _best(logits[0].float().masked_fill(self.not_at_first, -torch.inf) + noise)
+    def force(self, slot: int, token: Tensor) -> None:
+        self.states[slot, FORCED] = token
 
-    def follow(self, token: Tensor, logits: Tensor, noise: Tensor) -> Tensor:
-        """The token after `token` [1], from the `logits` [1, V] that it gave."""
-        timestamp = token >= self.first
-        opened = timestamp & self.after_timestamp
-        self.earliest.copy_(torch.where(timestamp, token + opened, self.earliest))
-        self.after_timestamp.copy_(timestamp)
-        closed = timestamp ^ opened
-        banned = torch.where(self.is_timestamp, opened | (self.ids < self.earliest), self.is_text & closed)
-        scores = logits[0].float().masked_fill(banned | self.never, -torch.inf)
-        # Neighbouring timestamps share their probability, so together they compete with the best of the rest.
-        is_time = scores[self.first :].logsumexp(0) > scores[: self.first].amax(0)
-        return _best(scores.masked_fill(is_time > self.is_timestamp, -torch.inf) + noise)
-
-
-def _best(scores: Tensor) -> Tensor:
-    peak, token = scores.max(0, keepdim=True)
-    return torch.where(peak - peak == 0, token, INVALID)
+    def choose(self, logits: Tensor, slots: Tensor, kernel: bool = True) -> Tensor:
+        """[rows, 3]: each one's token, its log-probability, and that of there being no speech."""
+        run, vocabulary = kernels.for_tensor(logits, "whisper") if kernel else reference, self.vocabulary
+        return run.choose(logits, self.states, slots, self.allowed, vocabulary.first_timestamp, vocabulary.no_speech)

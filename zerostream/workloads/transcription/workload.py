@@ -13,32 +13,31 @@ import torch
 from optim import Options, Store
 from zerostream.core.errors import RequestError
 from zerostream.core.parameters import request_method
-from zerostream.core.requests import checked_seed, checked_text
+from zerostream.core.requests import checked_count, checked_seed, checked_text
 from zerostream.core.workload import Workload
-from zerostream.media.recordings import Samples, read_recording
+from zerostream.media.recordings import Recording, Samples
 from zerostream.weights.checkpoints import placed
 from zerostream.weights.hub import Source
 from zerostream.workloads.transcription import loader
+from zerostream.workloads.transcription.batch import SESSIONS
 from zerostream.workloads.transcription.engine import TranscriptionEngine
 from zerostream.workloads.transcription.error_rate import word_error_rate
+from zerostream.workloads.transcription.hearing import TRIES
 from zerostream.workloads.transcription.model import Whisper
 from zerostream.workloads.transcription.parameters import (
-    MAX_MINUTES,
     MAX_PROMPT_CHARACTERS,
     MAX_REFERENCE_CHARACTERS,
     TranscriptionParameters,
 )
-from zerostream.workloads.transcription.transcript import (
-    FRAMES_PER_SECOND,
-    SAMPLE_RATE,
-    WINDOW_FRAMES,
-    TranscriptChunk,
-    TranscriptionRequest,
-)
+from zerostream.workloads.transcription.reading import Reading
+from zerostream.workloads.transcription.request import TranscriptChunk, TranscriptionRequest
+from zerostream.workloads.transcription.sound import SHORT_SECONDS, checked_sound
 from zerostream.workloads.transcription.vocabulary import Vocabulary
+from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE, silero
 
 DEFAULT_MODEL = "openai/whisper-small"
-MIN_SECONDS = 0.1
+READING_SPEED = 200
+"""Times real time, at which a slow core decodes a recording and finds its speech."""
 USUAL_TOKENS, MOST_TOKENS = 8, 40
 """For a second of audio: what brisk speech needs, and where Whisper is taken to be going round in circles."""
 
@@ -48,14 +47,14 @@ class Transcription(Workload):
 
     name = "transcription"
     step_name = "token"
-    parameters, slots = TranscriptionParameters, 16
+    parameters, slots = TranscriptionParameters, SESSIONS
     step_functions = ("next_token",)
     inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
     off_by_default = MappingProxyType({"aoti": "Its first use waits a minute or more for the compiler."})
     intelligibility = "Also give each arm's word error rate, against the true words."
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:
-        from transformers import WhisperConfig, WhisperFeatureExtractor
+        from transformers import WhisperConfig
 
         self.model = model
         self.source = None if model in loader.SEEDED else Source.parse(model, loader.REVISIONS)
@@ -66,36 +65,40 @@ class Transcription(Workload):
             folder = self.source.fetch(loader.SMALL_FILES)
             self.config = loader.read_config(folder)
             self.vocabulary, self._spellings = loader.read_vocabulary(folder, self.config)
-        self._features = WhisperFeatureExtractor(self.config.num_mel_bins)
 
     request = request_method(TranscriptionParameters, TranscriptionRequest)
 
     def check(self, given: TranscriptionParameters, samples: Samples | None = None) -> TranscriptionRequest:
-        """`samples`, mono at 16 kHz, take the place of the file."""
+        """`samples`, mono at 16 kHz, take the place of the file. Of a long file, only the start is decoded here."""
         language, prompt, seed = self.vocabulary.language(given.language), self._prompt(given), checked_seed(given.seed)
+        task, track = self.vocabulary.task(given.task), checked_count(given.track, "The track", highest=1000)
         if not 0 <= given.temperature <= 1:
             raise RequestError(f"The temperature must be from 0 to 1, not {given.temperature}.")
         said = (given.reference_text or "").strip() or None
         said = said and checked_text(said, "reference text", MAX_REFERENCE_CHARACTERS)
-        if samples is None:
-            if given.file is None:
-                raise RequestError("There is no recording: give a file.")
-            samples = read_recording(given.file, SAMPLE_RATE, 60 * MAX_MINUTES)
-            if len(samples) < MIN_SECONDS * SAMPLE_RATE:
-                raise RequestError(f"The recording is too short: at least {MIN_SECONDS} s is needed.")
-        frames = len(samples) * FRAMES_PER_SECOND // SAMPLE_RATE
-        padding = "longest" if frames >= WINDOW_FRAMES else "max_length"
-        features = self._features(samples, sampling_rate=SAMPLE_RATE, truncation=False, padding=padding)
+        sound, tracks, notes = checked_sound(given.file if samples is None else (samples, SAMPLE_RATE), track)
+        seconds = sound.seconds if isinstance(sound, Recording) else len(sound) / SAMPLE_RATE
+        short = not isinstance(sound, Recording) and seconds <= SHORT_SECONDS
+        if given.vad:
+            silero()
+        tokens = 2 * self.config.max_target_positions + int(seconds * MOST_TOKENS)
         return TranscriptionRequest(
             seed=seed,
-            max_steps=2 * self.config.max_target_positions + frames * MOST_TOKENS // FRAMES_PER_SECOND,
-            features=features["input_features"][0],
-            frames=frames,
+            max_steps=tokens * (TRIES if self.source else 1),
+            path=given.path,
+            sound=tuple(Reading(sound, given.vad, self.config.num_mel_bins).passages()) if short else sound,
+            seconds=seconds,
             language=language,
+            task=task,
             prompt=prompt,
             temperature=given.temperature,
+            vad=given.vad,
+            retries=given.retries,
+            word_times=given.word_times,
             reference_text=said,
             format=given.format,
+            notes=notes,
+            tracks=tracks,
         )
 
     def _prompt(self, given: TranscriptionParameters) -> tuple[int, ...]:
@@ -122,15 +125,16 @@ class Transcription(Workload):
         return TranscriptionEngine(placed(model, device, dtype), self.vocabulary, store, error_rate)
 
     def example(self) -> TranscriptionRequest:
-        request = self.check(TranscriptionParameters(seed=0), np.zeros(SAMPLE_RATE, np.float32))
+        request = self.check(TranscriptionParameters(seed=0, vad=False), np.zeros(SAMPLE_RATE, np.float32))
         return replace(request, max_steps=3, fixed_length=True)
 
     def gpu_seconds(self, request: TranscriptionRequest, options: Options) -> float:
-        """Room for brisk speech, and for a window that fills up. Random weights fill every one."""
-        seconds, capacity = request.frames / FRAMES_PER_SECOND, self.config.max_target_positions
-        likely = capacity + seconds * (USUAL_TOKENS if self.source else MOST_TOKENS)
-        layer = 0.15e-3 if options.steady_graph else 1e-3
-        return 6 + seconds / 300 + min(request.max_steps, likely) * (1 + self.config.decoder_layers) * layer
+        """Room for brisk speech, for a window that fills up, and for reading a long file. Random weights fill all."""
+        seconds, capacity = request.seconds, self.config.max_target_positions
+        tokens = min(request.max_steps, capacity + seconds * (USUAL_TOKENS if self.source else MOST_TOKENS))
+        side_by_side = min(max(1, seconds / 60), 8) if request.vad and request.path != "single" else 1
+        step = (1 + self.config.decoder_layers) * (0.15e-3 if options.steady_graph else 1e-3)
+        return 6 + seconds / READING_SPEED + tokens * step / side_by_side
 
     def join(self, chunks: Sequence[TranscriptChunk]) -> str:
         return "".join(chunk.text for chunk in chunks)

@@ -1,0 +1,292 @@
+"""The host's side of one passage: which window comes next, whether to try it again, and the segments that it makes.
+
+Whisper hears 30 s at a time, and puts a timestamp before and after each segment. A segment that it leaves open was cut
+by the window's edge. That one is dropped, and the next window begins where the last whole segment ended.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from optim.layers.sampling import INVALID
+from zerostream.core.errors import RunError
+from zerostream.media.subtitles import TranscriptSegment, Word
+from zerostream.workloads.readback import NOT_FINITE
+from zerostream.workloads.transcription.alignment import UNSPACED, split_words
+from zerostream.workloads.transcription.features import (
+    FRAMES_PER_SECOND,
+    HOP,
+    REACH,
+    WINDOW_FRAMES,
+    WINDOW_SAMPLES,
+    AudioWindow,
+)
+from zerostream.workloads.transcription.passages import WINDOW, Passage
+from zerostream.workloads.transcription.request import TranscriptionRequest
+from zerostream.workloads.transcription.vocabulary import Vocabulary
+from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE
+
+FRAMES_PER_TIMESTAMP = 2
+SILENT = 10 ** (-60 / 20)
+"""Even without detection, a window with no sample above this is skipped: Whisper would make words up."""
+MOST_COMPRESSION, LEAST_LOGPROB, NO_SPEECH, WARMER = 2.4, -1.0, 0.6, 0.2
+"""Whisper's own: text that compresses better has looped, tokens below that mean are unlikely, an unlikely window above
+that probability of no speech is silence, and each try is so much warmer than the last."""
+TRIES = round(1 / WARMER) + 1
+CUT_SECONDS, MISSED_SECONDS = 0.3, 2.0
+"""Detected speech after the last whole segment gets a window of its own if there is this much of it: the first where
+Whisper says that it was cut short, and the second where it does not."""
+TELLING_SECONDS = 3.0
+"""A language that was detected on less speech holds for that passage alone."""
+PAUSE_SECONDS = 2.0
+"""A segment is divided where so long a pause was taken out of it."""
+FIRST_WORD_SECONDS = 1.0
+"""An alignment starts at the window's start whenever its first word does, so that word is held to this length."""
+
+Align = Callable[[Sequence[int], int, int], list[int]]
+"""For the window just heard, from all its tokens, the number that open it and its positions of sound: the position at
+which each of the other tokens ends."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One decoding of a window. An engine feeds each part of `opening`, draws after each, and then draws on."""
+
+    window: AudioWindow | None
+    opening: list[list[int]]
+    limit: int
+    end: int
+    seek: int = 0
+    temperature: float = 0.0
+    key: int = 0
+    asks_language: bool = False
+    tokens: list[int] = field(default_factory=list)
+    language: int | None = None
+    logprob: float = 0.0
+    no_speech: float | None = None
+    over: bool = False
+
+    @property
+    def draws(self) -> int:
+        return self.limit + self.asks_language
+
+    @property
+    def avg_logprob(self) -> float:
+        return self.logprob / max(1, len(self.tokens))
+
+    def take(self, token: float, logprob: float, no_speech: float) -> None:
+        """A row of `TimestampRules.choose`."""
+        if token == INVALID:
+            raise RunError(NOT_FINITE)
+        if self.no_speech is None:
+            self.no_speech = math.exp(no_speech)
+        if self.asks_language and self.language is None:
+            self.language = int(token)
+        else:
+            self.tokens.append(int(token))
+            self.logprob += logprob
+        self.over = token == self.end or len(self.tokens) == self.limit
+
+
+class Heard(NamedTuple):
+    """A window's result. Its segments are not yet numbered."""
+
+    segments: list[TranscriptSegment]
+    position: float
+    doubt: str | None = None
+
+
+@dataclass
+class Language:
+    """The recording's, which all its passages share."""
+
+    code: str | None
+    settled: bool
+
+
+class Hearing:
+    """An engine runs each of `attempts`. Those, and what came of them, gather in `log` for the transcript.
+
+    `more` gives the next piece of a passage that is continued, or None if that is not ready.
+    """
+
+    def __init__(
+        self,
+        passage: Passage,
+        request: TranscriptionRequest,
+        vocabulary: Vocabulary,
+        language: Language,
+        room: Callable[[], int],
+        more: Callable[[], Passage | None],
+    ) -> None:
+        self.passage, self.request, self.vocabulary, self.language = passage, request, vocabulary, language
+        self.log, self.over = deque[Attempt | Heard](), False
+        self._room, self._more, self._code = room, more, language.code if language.settled else None
+        self._samples, self._length = passage.samples, len(passage.samples)
+        self._seek = 0
+
+    def attempts(self, align: Align) -> Iterator[Attempt | None]:
+        """Each must be over before the next is asked for. None means that it waits for the recording to be read."""
+        while True:
+            while self.passage.continued and self._length < self._seek * HOP + WINDOW_SAMPLES:
+                if (piece := self._more()) is None:
+                    yield None
+                    continue
+                kept = self._samples[max(0, len(self._samples) - (self._length - self._seek * HOP + REACH)) :]
+                self.passage, self._samples = piece, np.concatenate([kept, piece.samples])
+                self._length += len(piece.samples)
+            if self._seek >= self._length // HOP:
+                break
+            window = self._window()
+            if self.request.fixed_length or self.passage.spans or np.ptp(window.samples) > 2 * SILENT:
+                yield from self._hear(window, align)
+            else:
+                self._seek += WINDOW_FRAMES
+                self.log.append(Heard([], self._position()))
+                yield None  # so that hours of silence do not hold up a step
+        self._samples = self._samples[:0].copy()
+        self.passage, self.over = replace(self.passage, samples=self._samples), True
+
+    def partial(self, attempt: Attempt, tokens: int) -> list[TranscriptSegment]:
+        """The whole segments among the first `tokens` of an attempt."""
+        return [self._segment(attempt, *each) for each in self._closed(attempt.tokens[:tokens])]
+
+    def _hear(self, window: AudioWindow, align: Align) -> Iterator[Attempt]:
+        request, vocabulary = self.request, self.vocabulary
+        if self._code is None:
+            yield (probe := Attempt(window, [[vocabulary.start]], 0, vocabulary.end, asks_language=True))
+            telling = self._speech_after(0) >= TELLING_SECONDS and (probe.no_speech or 0) < NO_SPEECH
+            self.language.code = next(code for code, token in vocabulary.languages.items() if token == probe.language)
+            self.language.settled, self._code = telling or not self.passage.spans, self.language.code
+        opening = vocabulary.opening(str(self._code), request.prompt, request.task)
+        told = opening.index(vocabulary.start) + 1
+        parts, tried = [part for part in (opening[:told], opening[told:]) if part], list[Attempt]()
+        judged = request.retries and not request.fixed_length
+        temperatures = [round(request.temperature + number * WARMER, 6) for number in range(TRIES if judged else 1)]
+        for number, temperature in enumerate(each for each in temperatures if each <= 1):
+            place = f"{request.seed} {self.passage.spans[:1]} {self._seek} {number}"
+            key = int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
+            limit = min(vocabulary.capacity - len(opening), self._room())
+            attempt = Attempt(window, parts, limit, vocabulary.end, self._seek, temperature, key, len(parts) > 1)
+            self.log.append(attempt)
+            tried.append(attempt)
+            yield attempt
+            attempt.window = None
+            if judged and (attempt.no_speech or 0) > NO_SPEECH and attempt.avg_logprob < LEAST_LOGPROB:
+                self._seek += WINDOW_FRAMES
+                self.log.append(Heard([], self._position()))
+                return
+            if not (judged and self._doubt(attempt)):
+                break
+        else:
+            attempt = max(tried, key=lambda each: (self._doubt(each) != "repeats itself", each.avg_logprob))
+        self._accept(attempt, opening, align)
+
+    def _accept(self, attempt: Attempt, opening: list[int], align: Align) -> None:
+        tokens, seek = [token for token in attempt.tokens if token != attempt.end], self._seek
+        bounds = self._closed(tokens)
+        rest = bounds[-1][1] + 1 if bounds else 0
+        resumed = seek + self._frames(tokens[rest - 1]) if bounds else None
+        if resumed is not None and self.passage.spans:
+            enough = CUT_SECONDS if tokens[rest:] else MISSED_SECONDS
+            resumed = resumed if self._speech_after(resumed) >= enough else None
+        elif not tokens[rest:]:
+            resumed = None
+        if resumed is None and tokens[rest:]:  # there is no earlier place to go on from, or no need of one
+            bounds.append((rest, len(tokens)))
+        self._seek = seek + WINDOW_FRAMES if resumed is None else resumed
+        segments = [self._segment(attempt, *each) for each in bounds]
+        wanted = (self.request.keeps_words or self.passage.spans) and not self.request.fixed_length
+        if wanted and any(segment.text.strip() for segment in segments):
+            positions = max(1, min(WINDOW_FRAMES, self._length // HOP - seek) // FRAMES_PER_TIMESTAMP)
+            ends = align([*opening, *tokens], len(opening), positions)
+            times = [(seek + end * FRAMES_PER_TIMESTAMP) / FRAMES_PER_SECOND for end in ends]
+            said = [(each, first) for each, (first, _) in zip(segments, bounds, strict=True) if each.text.strip()]
+            segments = [part for each, first in said for part in self._timed(each, times, first)]
+        self.log.append(Heard(segments, self._position(), self._doubt(attempt)))
+
+    def _closed(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """The places of each whole segment's two timestamps."""
+        stamps = [at for at, token in enumerate(tokens) if token >= self.vocabulary.first_timestamp]
+        return list(zip(stamps[::2], stamps[1::2], strict=False))
+
+    def _segment(self, attempt: Attempt, first: int, last: int) -> TranscriptSegment:
+        stamp = attempt.tokens[last] if last < len(attempt.tokens) else attempt.end
+        frames = self._frames(attempt.tokens[first]), WINDOW_FRAMES if stamp == attempt.end else self._frames(stamp)
+        start, end = (min(attempt.seek + each, self._length // HOP) / FRAMES_PER_SECOND for each in frames)
+        words, seek, place = attempt.tokens[first + 1 : last], attempt.seek / FRAMES_PER_SECOND, self.passage.place
+        return TranscriptSegment(
+            number=0,
+            start=place(start, start)[0],
+            end=place(end, end)[1],
+            text=self.vocabulary.decode(words),
+            tokens=tuple(words),
+            seek=round(place(seek, seek)[0] * FRAMES_PER_SECOND),
+            temperature=attempt.temperature,
+            avg_logprob=round(attempt.avg_logprob, 4),
+            compression_ratio=round(self._compression(attempt), 3),
+            no_speech_prob=round(attempt.no_speech or 0, 4),
+        )
+
+    def _timed(self, segment: TranscriptSegment, times: list[float], first: int) -> Iterator[TranscriptSegment]:
+        """With its words' times, from the `times` at which the window's tokens end. Its timestamp is at `first`."""
+        spaced = self.request.task == "translate" or self._code not in UNSPACED
+        found, words = split_words(segment.tokens, self.vocabulary.decode, spaced), list[Word]()
+        for each in found:
+            start, end = times[first + each.first], times[first + each.spoken]
+            start = start if first + each.first else max(start, end - FIRST_WORD_SECONDS)
+            words.append(Word(*self.passage.place(start, end), each.text))
+        if not self.passage.spans:  # the segment's times stay Whisper's own
+            yield replace(segment, words=tuple(words))
+            return
+        pauses = [at for at in range(1, len(words)) if words[at].start - words[at - 1].end >= PAUSE_SECONDS]
+        for low, high in pairwise([0, *pauses, len(words)]):
+            yield replace(
+                segment,
+                start=words[low].start,
+                end=words[high - 1].end,
+                text="".join(word.text for word in words[low:high]),
+                words=tuple(words[low:high]) if self.request.keeps_words else (),
+                tokens=segment.tokens[found[low].first : found[high - 1].end],
+            )
+
+    def _window(self) -> AudioWindow:
+        """The recording is mirrored at its ends, and one that is shorter than a window is first filled with silence."""
+        low, length = self._seek * HOP - REACH, max(self._length, WINDOW)
+        before, after = max(0, -low), min(REACH, max(0, low + WINDOW_SAMPLES - length))
+        samples = self._samples[low + before - self._length + len(self._samples) :][: WINDOW_SAMPLES - before]
+        if self._length < WINDOW:
+            samples = np.pad(samples, (0, min(REACH + 1, WINDOW - self._length)))
+            after = after if self._length + REACH + 1 >= WINDOW else 0
+        samples = np.pad(samples, (before, after), "reflect")
+        frames = WINDOW_FRAMES if self.passage.spans else min(WINDOW_FRAMES, length // HOP - self._seek)
+        return AudioWindow(samples, frames, -np.inf if self.passage.peak is None else self.passage.peak)
+
+    def _doubt(self, attempt: Attempt) -> str | None:
+        if self._compression(attempt) > MOST_COMPRESSION:
+            return "repeats itself"
+        return "is unlikely" if attempt.avg_logprob < LEAST_LOGPROB else None
+
+    def _compression(self, attempt: Attempt) -> float:
+        text = self.vocabulary.decode([token for token in attempt.tokens if token < attempt.end]).strip().encode()
+        return len(text) / len(zlib.compress(text))
+
+    def _frames(self, timestamp: int) -> int:
+        return (timestamp - self.vocabulary.first_timestamp) * FRAMES_PER_TIMESTAMP
+
+    def _speech_after(self, frame: int) -> float:
+        return sum(max(0, span.end - max(span.start, frame * HOP)) for span in self.passage.spans) / SAMPLE_RATE
+
+    def _position(self) -> float:
+        if self._seek * HOP >= self._length and not self.passage.continued:
+            return self.passage.position / SAMPLE_RATE
+        return self.passage.place(self._seek / FRAMES_PER_SECOND, self._seek / FRAMES_PER_SECOND)[0]
