@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from zerostream.core.errors import RequestError
 from zerostream.core.requests import checked_text
@@ -38,34 +39,39 @@ class Pronunciations:
     """
 
     def __init__(self, entries: Entries) -> None:
-        self._by_first_word: dict[str, dict[str, str]] = {}
+        self._tree: dict[str, Any] = {}
+        """A level for each word, whatever its case. Under "" are the entries that end there, in their spellings."""
         for written, said in _pairs(entries, "pronunciation", "Mott=Mot", MAX_PRONUNCIATIONS):
-            written = written.replace("’", "'")
-            self._by_first_word.setdefault(_WORD.findall(written)[0].lower(), {})[written] = str(said)
+            written, node = written.replace("’", "'"), self._tree
+            for word in _WORD.findall(written):
+                node = node.setdefault(word.upper().lower(), {})
+            as_written, in_capitals = node.setdefault("", ({}, {}))
+            as_written[written] = str(said)
+            in_capitals.setdefault(written.upper(), str(said))
 
     def __bool__(self) -> bool:
-        return bool(self._by_first_word)
+        return bool(self._tree)
 
     def __call__(self, text: str) -> str:
         if not self:
             return text
         pieces, done, plain = [], 0, text.replace("’", "'")
-        for word in _WORD.finditer(plain):
-            entries, start = self._by_first_word.get(word[0].lower(), {}), word.start()
-            fitting = [written for written in entries if start >= done and _is_at(written, plain, start)]
-            if fitting:
-                written = max(fitting, key=lambda written: (len(written), plain.startswith(written, start)))
-                pieces += [text[done:start], entries[written]]
-                done = start + len(written)
+        words = [(word.start(), word.end(), word[0].upper().lower()) for word in _WORD.finditer(plain)]
+        for first, (start, _, _) in enumerate(words):
+            node, longest = self._tree, None
+            for index in range(first, len(words) if start >= done else first):
+                if not (node := node.get(words[index][2], {})):
+                    break
+                if "" in node and (said := _said(plain[start : words[index][1]], *node[""])) is not None:
+                    longest = words[index][1], said
+            if longest:
+                pieces += [text[done:start], longest[1]]
+                done = longest[0]
         return " ".join("".join([*pieces, text[done:]]).split())
 
 
-def _is_at(written: str, text: str, start: int) -> bool:
-    end = start + len(written)
-    found = text[start:end]
-    return (found in (written, written.upper()) or found.lower() == written) and not re.fullmatch(
-        _LETTER * 2, text[end - 1 : end + 1]
-    )
+def _said(found: str, as_written: dict[str, str], in_capitals: dict[str, str]) -> str | None:
+    return as_written.get(found, in_capitals.get(found, as_written.get(found.lower())))
 
 
 def _pairs(entries: Entries, what: str, example: str, limit: int) -> list[tuple[str, str | Path]]:
