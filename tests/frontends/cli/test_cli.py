@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -106,3 +107,17 @@ def test_help(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
     assert capsys.readouterr().out.startswith(f"usage: zerostream {command}")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "written"), [("", "Łódź → 東京"), ("cp1252", r"\u0141ód\u017a \u2192 \u6771\u4eac")]
+)
+def test_output_that_is_redirected_takes_any_letter(monkeypatch, chosen, written):
+    monkeypatch.setenv("PYTHONIOENCODING", chosen)
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    for stream in (sys.stdout, sys.stderr):
+        print("Łódź → 東京", file=stream)
+        assert written in stream.buffer.getvalue().decode(chosen or "utf-8")
