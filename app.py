@@ -30,4 +30,6 @@ if __name__ == "__main__":
     if ZERO_GPU:
         precompile(catalogue.workloads, partial(page.events, on_gpu))
         prepare_to_fork()
-    page.launch(catalogue, on_gpu if ZERO_GPU else service)
+        page.launch(catalogue, on_gpu)
+    else:
+        page.serve(catalogue, service)

@@ -41,6 +41,8 @@ class Session:
     """Sessions of one engine that have the same switches and the same `batch` are stepped together."""
     resume_at = 0.0
     """It is not stepped before this time of `time.perf_counter`. A session sets it to keep to a pace."""
+    slack = 0.0
+    """Seconds. Listeners who are nearer than this to running dry go before it."""
     crowded = False
     """Other jobs share the GPU, so a step should not queue work far ahead."""
 

@@ -9,7 +9,7 @@ class State(Enum):
     """QUEUED → RUNNING ⇄ WAITING_… → ENDED. One that must start again, as after a lack of memory, is queued again."""
 
     PREPARING = auto()
-    """Something slow that it needs, such as its model's weights, is being fetched off the scheduler's thread."""
+    """A package that it needs is being built by another process."""
     QUEUED = auto()
     RUNNING = auto()
     WAITING_FOR_INPUT = auto()

@@ -39,6 +39,7 @@ def run(
     def build() -> Api:
         api = Api(make_service(), settings, replica=serve.get_replica_context().replica_id.unique_id)
         server.log_requests()
+        api.spread()
         api.warm()  # Ray sends nothing to a replica until this returns
         return api
 

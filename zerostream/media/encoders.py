@@ -30,12 +30,17 @@ class Format:
     bit_rate: int | None = None
     streamed: Mapping[str, str] = field(default_factory=dict)
     """The muxer's options when it cannot go back to its header."""
+    quick: Mapping[str, str] = field(default_factory=dict)
+    """The encoder's options for a stream. Its defaults spend two to four times as long, for music's sake."""
 
 
 FORMATS = {
-    "mp3": Format("mp3", "libmp3lame", "audio/mpeg", 64_000, {"write_xing": "0", "id3v2_version": "0"}),
-    "opus": Format("ogg", "libopus", "audio/ogg", 48_000, {"page_duration": "40000"}),  # by default a page holds 1 s
-    "aac": Format("adts", "aac", "audio/aac", 64_000),
+    "mp3": Format(
+        "mp3", "libmp3lame", "audio/mpeg", 64_000, {"write_xing": "0", "id3v2_version": "0"}, {"compression_level": "7"}
+    ),
+    # By default a page of Ogg holds 1 s.
+    "opus": Format("ogg", "libopus", "audio/ogg", 48_000, {"page_duration": "40000"}, {"compression_level": "3"}),
+    "aac": Format("adts", "aac", "audio/aac", 64_000, quick={"aac_coder": "fast"}),
     "flac": Format("flac", "flac", "audio/flac", streamed={"metadata_header_padding": "0"}),
     "wav": Format("wav", "pcm_s16le", "audio/wav"),
     "pcm": Format("s16le", "pcm_s16le", "audio/pcm"),
@@ -59,7 +64,7 @@ class Tempo:
     def __init__(self, speed: float) -> None:
         if not SLOWEST <= speed <= FASTEST:
             raise RequestError(f"The speed must be from {SLOWEST:g} to {FASTEST:g}, not {speed:g}.")
-        self._samples = 0
+        self.speed, self._samples = speed, 0
         self._graph: Any = None
         if speed == 1:
             return
@@ -131,12 +136,20 @@ class AudioEncoder:
         if file is None:
             options |= {"flush_packets": "1", **format.streamed}
         self.container = av.open(self if file is None else file, "w", format=format.container, options=options)
-        self._stream = self.container.add_stream(format.codec, rate, {"flags": "+bitexact"}, layout="mono")
+        settings = {"flags": "+bitexact", **(format.quick if file is None else {})}
+        self._stream = self.container.add_stream(format.codec, rate, settings, layout="mono")
         if bit_rate := bit_rate or format.bit_rate:
             self._stream.bit_rate = bit_rate
 
     def add(self, pcm: bytes) -> bytes:
         return self._encoded(self._tempo.add(pcm))
+
+    def set_speed(self, speed: float) -> bytes:
+        """For what is added from now on. Returns what the last speed had held back."""
+        if speed == self._tempo.speed:
+            return b""
+        ended, self._tempo = self._tempo, Tempo(speed)
+        return self._encoded(ended.finish())
 
     def finish(self) -> bytes:
         last = self._encoded(self._tempo.finish())

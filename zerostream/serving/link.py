@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import pickle
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from socket import socket
@@ -31,6 +31,7 @@ class LinkedService(BaseService):
         super().__init__(workloads, slots, queue)
         self._open: dict[int, Handle] = {}
         self._numbers, self._posting, self._lost = count(), threading.Lock(), False
+        self.on_lost: Callable[[], None] = lambda: None
         self._channel = Channel(pipe)
         self._channel.start(self._take, self._closed)
 
@@ -60,6 +61,7 @@ class LinkedService(BaseService):
             handles, self._open, self._lost = self._open, {}, True
         for handle in handles.values():
             handle.finish(_stopped())
+        self.on_lost()
 
 
 class Host:

@@ -28,6 +28,7 @@ class Precompile:
     workload: str
     request: Request
     variants: tuple[Options, ...]
+    compiles = True
 
     def gpu_seconds(self, workload: Workload) -> float:
         return 900  # within the platform's ceiling for a start-up call, even after its factor of 1.5

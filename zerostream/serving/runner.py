@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -29,6 +30,13 @@ def default_options(workload: Workload | None = None) -> Options:
     """For a GPU, all that `workload` does not leave off. On a CPU the switches are there to be checked, not be fast."""
     left_off = workload.off_by_default if workload else {}
     return Options.parse([name for name in SWITCHES if name not in left_off and torch.cuda.is_available()])
+
+
+class PackageNeeded(BaseException):
+    """Raised in place of a compile that must not hold the scheduler. Nothing on its way may take it for a failure."""
+
+    run: tuple[Any, Options] | None = None
+    """The request and the switches that need it."""
 
 
 @dataclass(frozen=True)
@@ -98,12 +106,20 @@ class Runner:
         self.on_setup: Callable[[str], None] | None = None
         self.loads = defaultdict[Hashable, LoadMeter](LoadMeter)
         """For each set of switches, and each path."""
+        self.loaded = False
+        """Its weights are known to be in host memory."""
+        self._loading = threading.Lock()
         self._engines: Cache[None, Engine] = Cache("upload")
 
     @property
     def engine(self) -> Engine:
         """Started when first needed, and again if it has been evicted."""
         return self._engines.get(None, self._start_engine)
+
+    def load(self) -> None:
+        with self._loading:
+            self.workload.load()
+        self.loaded = True
 
     def slots(self, most: int) -> int:
         """An engine may have fewer than its workload, which is known only once it has started."""
@@ -169,6 +185,9 @@ class Runner:
                     arrivals += [(first.elapsed_ms, steps := steps + count) for count in made]
                     yield Step()
                 first.session.crowded = not first.alone
+        except PackageNeeded as needed:
+            needed.run = request, options
+            raise
         finally:
             job.used |= first.tally.used
             job.short_of_memory |= first.tally.short_of_memory
@@ -180,7 +199,7 @@ class Runner:
         return first
 
     def _start_engine(self) -> Engine:
-        self.workload.load()
+        self.load()
         return self.workload.start(self.placement.device, DTYPES[self.placement.dtype], self.store)
 
     def _record(self, run: Run, event: Event) -> Any:

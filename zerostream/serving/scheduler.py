@@ -9,11 +9,13 @@ import atexit
 import gc
 import logging
 import os
+import sys
 import threading
 import time
 import traceback
 import weakref
 from collections import Counter, deque
+from collections.abc import Callable
 from functools import cache, partial
 from operator import attrgetter
 
@@ -23,7 +25,7 @@ from optim import hardware
 from zerostream.core.errors import Overloaded, RunError
 from zerostream.core.state import Priority, State
 from zerostream.serving.residency import Residency
-from zerostream.serving.runner import Runner
+from zerostream.serving.runner import PackageNeeded, Runner
 from zerostream.serving.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ class Scheduler:
         self.active: list[Task] = []
         """Those that have a slot, whether they are running or waiting."""
         self._arrivals: deque[Task] = deque()
+        self._prepared: deque[Task] = deque()
         self._changed: deque[Task] = deque()
         """Those whose handles have been told something."""
         self._wake, self._stopping = threading.Event(), False
@@ -54,12 +57,16 @@ class Scheduler:
         self._ended = 0.0
         self._resume_at: float | None = None
         """When the first of those who pace themselves can go on."""
+        self._unload_at: float | None = None
+        """When to empty the device, if there is no job then."""
         self._thread = threading.Thread(target=self._serve, name="zerostream-gpu", daemon=True)
         self._thread.start()
 
     def add(self, task: Task) -> None:
         task.handle.wake = partial(self._notice, weakref.ref(task))
         self._arrivals.append(task)
+        if not task.runner.loaded:
+            self._prepare(task, task.runner.load)
         self._wake.set()
 
     def stop(self) -> None:
@@ -67,6 +74,18 @@ class Scheduler:
         self._stopping = True
         self._wake.set()
         self._thread.join(5)
+
+    def _prepare(self, task: Task, work: Callable[[], None]) -> None:
+        def prepare() -> None:
+            try:
+                work()
+            except Exception as error:
+                task.handle.fail(error)
+            else:
+                self._prepared.append(task)
+            self._wake.set()
+
+        threading.Thread(target=prepare, name="zerostream-prepare", daemon=True).start()
 
     def _notice(self, held: weakref.ref[Task]) -> None:
         if task := held():
@@ -86,7 +105,8 @@ class Scheduler:
                     task.handle.finish(error)
                 self.active, self.queued, self._last, stepped = [], [], [], False
             if not (stepped or self._stopping):
-                self._wake.wait(self._resume_at and self._resume_at - time.perf_counter())
+                until = self._resume_at if self.active or self.queued else self._unload_at
+                self._wake.wait(until and until - time.perf_counter())
 
     def _turn(self) -> bool:
         changed = [self._changed.popleft() for _ in range(len(self._changed))]
@@ -96,12 +116,18 @@ class Scheduler:
         for task in (*self.active, *self.queued) if self._stopping else changed:
             if task.state is not State.ENDED:
                 self._attend(task)
+        while self._prepared:
+            if (task := self._prepared.popleft()).state is State.PREPARING:
+                task.state = State.QUEUED
         timed = [task for task in self._last if task.clock.timing and task.state is State.RUNNING]
         admitted = not timed and self._admit()
         if group := timed or self._choose():
             self._step(group)
         else:
             self._last = []
+        if not (self.active or self.queued) and self._unload_at and time.perf_counter() > self._unload_at:
+            self._unload_at = None
+            self._evict(jobs=sys.maxsize)
         return bool(admitted or group)
 
     def _attend(self, task: Task) -> None:
@@ -117,9 +143,10 @@ class Scheduler:
             return False
         taken, load, started = Counter(map(attrgetter("runner"), self.active)), _load(self.active), 0
         held = Counter[Runner]()
-        for task in sorted(self.queued, key=attrgetter("terms.priority", "terms.deadline")):
+        ready = (task for task in self.queued if task.state is State.QUEUED and task.runner.loaded)
+        for task in sorted(ready, key=attrgetter("terms.priority", "terms.deadline")):
             terms, live = task.terms, task.terms.priority is Priority.LIVE
-            if task.state is State.PREPARING or taken[task.runner] >= task.runner.slots(terms.slots):
+            if taken[task.runner] >= task.runner.slots(terms.slots):
                 continue
             if task.after and not any(other.state in (State.QUEUED, State.ENDED) for other in task.after):
                 continue
@@ -148,7 +175,7 @@ class Scheduler:
     def _choose(self) -> list[Task]:
         """The most urgent task that can go on, with the most urgent of those that share its batch."""
         # A reader who has stopped reading holds nobody up: if its slot is wanted, its job runs on to the end.
-        wanted: set[Runner] = {task.runner for task in self.queued}
+        wanted: set[Runner] = {task.runner for task in self.queued if task.state is State.QUEUED}
         group, now, self._resume_at = list[Task](), time.perf_counter(), None
         for task in sorted(self.active, key=attrgetter("deadline")):
             if group and task.batch != group[0].batch:
@@ -191,6 +218,12 @@ class Scheduler:
             error = error or failure
         self.residency.touch(task.tally.used)
         (self.queued if task in self.queued else self.active).remove(task)
+        if (idle := task.terms.idle_unload) is not None:
+            self._unload_at = time.perf_counter() + idle
+        if isinstance(error, PackageNeeded):
+            task.state = State.PREPARING
+            self.queued.insert(0, task)
+            return self._prepare(task, partial(task.compile_apart, error.with_traceback(None)))
         if isinstance(error, Overloaded) and task.restartable and self.active:  # its engine has no room for it yet
             return self._requeue(task, wait=True)
         if error is not None:

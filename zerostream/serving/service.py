@@ -36,6 +36,9 @@ READ_AHEAD_SECONDS = 60
 class BaseService(ABC):
     """Checks requests where the caller is. A subclass runs them: here, or behind a GPU call."""
 
+    public = False
+    """Callers may come at any time, so no compile may hold the scheduler's thread."""
+
     def __init__(self, workloads: Mapping[str, Workload], slots: int | None, queue: int | None) -> None:
         if (slots is not None and slots < 1) or (queue is not None and queue < 0):
             raise RequestError("There must be at least one slot, and a queue of 0 or more.")
@@ -56,8 +59,13 @@ class BaseService(ABC):
             handle.feed(pieces)
         return handle
 
-    def job(self, workload: str, parameters: Mapping[str, Any] | Request, options: Switches = None) -> Job:
-        """The checking half of `submit`, which may read files and load a model. `start` never waits."""
+    def job(
+        self, workload: str, parameters: Mapping[str, Any] | Request, options: Switches = None, *, shared: bool = False
+    ) -> Job:
+        """The checking half of `submit`, which may read files and load a model. `start` never waits.
+
+        A front end passes `shared` if its callers share the GPU, and `auto` then means the batched path.
+        """
         if workload not in self.workloads:
             raise RequestError(f"Unknown workload {str(workload)[:40]!r}: choose from {', '.join(self.workloads)}.")
         served = self.workloads[workload]
@@ -65,7 +73,7 @@ class BaseService(ABC):
             with as_request_error():
                 options = default_options(served) if options is None else Options.parse(options)
         request = parameters if isinstance(parameters, Request) else _checked(served, parameters)
-        return job_for(workload, served, request, options)
+        return job_for(workload, served, replace(request, shared=True) if shared else request, options)
 
     def start(self, job: Job) -> Handle:
         """Raises `Overloaded`, at once, if the workload's slots and queue are all taken."""
@@ -123,7 +131,10 @@ class BaseService(ABC):
 
 
 class Service(BaseService):
-    """Runs jobs on this process's device. A workload has up to `slots` at once, and up to `queue` more wait."""
+    """Runs jobs on this process's device. A workload has up to `slots` at once, and up to `queue` more wait.
+
+    After `idle_unload` seconds with no job, all that is on the device is dropped, and the next job puts it back.
+    """
 
     def __init__(
         self,
@@ -133,8 +144,10 @@ class Service(BaseService):
         *,
         slots: int | None = None,
         queue: int | None = QUEUE,
+        idle_unload: float | None = None,
     ) -> None:
         super().__init__(workloads, slots, queue)
+        self.idle_unload = checked_idle_seconds(idle_unload)
         self.dtype, self.store = dtype, store or Store()
         self.runners: Cache[Workload, Runner] = Cache()
 
@@ -166,7 +179,14 @@ class Service(BaseService):
         workload = self._workload(job)
         runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
         kind: type[Task] = StreamTask if getattr(type(job), "run", None) is StreamJob.run else Task
-        scheduler.shared().add(kind(job, runner, handle, replace(Terms(self._slots(workload), self.queue), **terms)))
+        usual = Terms(self._slots(workload), self.queue, idle_unload=self.idle_unload, compiles_apart=self.public)
+        scheduler.shared().add(kind(job, runner, handle, replace(usual, **terms)))
+
+
+def checked_idle_seconds(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds <= threading.TIMEOUT_MAX:
+        raise RequestError("The idle seconds before unloading must be more than 0.")
+    return seconds
 
 
 def _checked(workload: Workload, given: Mapping[str, Any]) -> Request:

@@ -6,18 +6,19 @@ import time
 from collections.abc import Generator, Hashable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from optim import Tally
+from optim import Options, Tally
 from zerostream.core import clock
+from zerostream.core.errors import RunError
 from zerostream.core.events import Delivery, Ending, Status, Step
 from zerostream.core.handle import Handle
 from zerostream.core.receipt import Receipt
 from zerostream.core.state import Priority, State
+from zerostream.serving import builder
 from zerostream.serving.jobs import Job, StreamJob
 from zerostream.serving.load import LoadMeter
-from zerostream.serving.runner import Run, Runner
+from zerostream.serving.runner import PackageNeeded, Run, Runner
 
 SETUP_MESSAGES = {
     "upload": "Preparing the model…",
@@ -42,6 +43,31 @@ class Terms:
     priority: Priority = Priority.LIVE
     deadline: float = 0.0
     """When its first chunk is wanted, by `time.perf_counter`."""
+    compiles_apart: bool = False
+    """A package that it lacks is built by another process."""
+    idle_unload: float | None = None
+    """If no job follows it within this many seconds, the device is emptied."""
+
+
+class SetupWatch:
+    """Hears of each piece of a task's set-up before it begins.
+
+    It is not the task itself, or that and its tally would hold each other, and its chunks, until a full collection.
+    """
+
+    def __init__(self, handle: Handle, compiles_apart: bool) -> None:
+        self.handle, self.compiles_apart = handle, compiles_apart
+        self.obstacle: str | None = None
+        """Why a package that is still missing cannot be had. The block then runs as it is, and the receipt says why."""
+        self.built: set[Options] = set()
+
+    def __call__(self, kind: str) -> None:
+        if kind == "compile" and self.obstacle:
+            raise RunError(self.obstacle)
+        if kind in SETUP_MESSAGES:
+            self.handle.put(Status(SETUP_MESSAGES[kind]))
+        if kind == "compile" and self.compiles_apart:
+            raise PackageNeeded
 
 
 class Task:
@@ -59,7 +85,9 @@ class Task:
         self.job, self.runner, self.handle, self.terms, self.state = job, runner, handle, terms, State.QUEUED
         self.error: BaseException | None = None
         """Why it has ended, if it has failed."""
-        self.clock, self.tally = clock.Clock(), Tally(on_setup=partial(_announce, self.handle))
+        apart = terms.compiles_apart and not getattr(job, "compiles", False) and builder.can_build(runner)
+        self.setup = SetupWatch(handle, apart)
+        self.clock, self.tally = clock.Clock(), Tally(on_setup=self.setup)
         self.arrived = self.stepped = time.perf_counter()
         """When it came, and when its latest step ended."""
         self.delivered = self.retries = 0
@@ -76,6 +104,17 @@ class Task:
     @property
     def restartable(self) -> bool:
         return not self.delivered
+
+    def compile_apart(self, needed: PackageNeeded) -> None:
+        """Off the scheduler's thread, before it starts again."""
+        request, options = needed.run or (self.job.request, getattr(self.job, "options", None))
+        try:
+            if options is None or options in self.setup.built:
+                raise RunError("the process that compiles did not build it: run zerostream compile")
+            self.setup.built.add(options)
+            builder.build(self.runner, request, options, lambda: self.state is State.PREPARING)
+        except Exception as error:
+            self.setup.obstacle = str(error)
 
     def start(self) -> None:
         self.state, self.after = State.RUNNING, ()
@@ -113,6 +152,12 @@ class Task:
         if running and hasattr(running[1], "close"):
             running[0].run(running[1].close)
 
+    def _deliver(self, event: Any) -> None:
+        self.delivered += 1
+        self.handle.put(event)
+        if self.setup.compiles_apart and not self.restartable:
+            self.setup.obstacle = "a server does not compile in mid-stream: run zerostream compile"
+
     def _advance(self) -> None:
         if self._running is None:
             context = Context()
@@ -120,15 +165,10 @@ class Task:
             context.run(self.tally.adopt)
             self._running = context, context.run(self.job.run, self.runner)
         event = self._running[0].run(next, self._running[1])
-        if not isinstance(event, Step):
-            self.delivered += not isinstance(event, Status)
+        if isinstance(event, Status):
             self.handle.put(event)
-
-
-def _announce(handle: Handle, kind: str) -> None:
-    """Not a method, or a task and its tally would hold each other, and its chunks, until a full collection."""
-    if kind in SETUP_MESSAGES:
-        handle.put(Status(SETUP_MESSAGES[kind]))
+        elif not isinstance(event, Step):
+            self._deliver(event)
 
 
 class StreamTask(Task):
@@ -179,7 +219,8 @@ class StreamTask(Task):
             meter.made += steps * group[0]._step_seconds
 
     def mark(self, start: float, end: float) -> None:
-        self.stepped, self.deadline = end, min(max(self._dry_at, end), end + HORIZON)
+        soonest = end + (self.run.session.slack if self.run else 0)
+        self.stepped, self.deadline = end, min(max(self._dry_at, soonest), end + HORIZON)
         self.refresh()
 
     def refresh(self) -> None:
@@ -218,9 +259,8 @@ class StreamTask(Task):
         if isinstance(event, Delivery):
             self._made += 1
             if self._made > self.delivered:  # or it was sent before the session started again
-                self.delivered += 1
                 self._dry_at = max(self._dry_at, time.perf_counter()) + event.chunk.steps * self._step_seconds
-                self.handle.put(event)
+                self._deliver(event)
         elif isinstance(event, BaseException):
             self.end(event)
         else:

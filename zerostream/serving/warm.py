@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,9 @@ class Warm:
     workload: str
     request: Any
     options: Options
+    settle: bool = False
+    """Exempt what is alive afterwards from collection: a full one would stop every stream for longer than a chunk."""
+    compiles = True
 
     def gpu_seconds(self, workload: Workload) -> float:
         return 2 * workload.gpu_seconds(self.request, self.options)
@@ -34,3 +38,7 @@ class Warm:
             usual = {"chunk_frames": type(request).chunk_frames} if hasattr(request, "chunk_frames") else {}
             request = replace(request, max_steps=STEPS, **usual)
         yield from runner.run(request, self.options, deliver=lambda _: Step())
+        if isinstance(engine, BatchingEngine) and runner.placement.device.type == "cuda":
+            yield from runner.run(replace(request, shared=True), self.options, deliver=lambda _: Step())
+        if self.settle:
+            gc.freeze()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
+from typing import Any
 
 from zerostream.core.errors import RequestError
 from zerostream.frontends.cli.flags import Add, model_flags, use_flag
 from zerostream.serving.catalogue import load_catalogue, served_models
 from zerostream.serving.packages import open_store, publish
 from zerostream.serving.precompile import precompile
-from zerostream.serving.service import QUEUE, Service
+from zerostream.serving.service import QUEUE, Service, checked_idle_seconds
 from zerostream.weights.hub import Source
 from zerostream.weights.seeded import SEEDED_MODELS
 from zerostream.workloads.registry import WORKLOADS
@@ -43,12 +44,16 @@ def _serve_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--host", help="default: 127.0.0.1")
     parser.add_argument("--port", type=int, help="default: 7860 or, with the page, the next that is free")
     parser.add_argument("--api-key", metavar="KEY", help="guard every route with it (default: $ZEROSTREAM_API_KEY)")
+    origins = "let this web page, or a proxy at this address, use the server (default: $ZEROSTREAM_ALLOWED_ORIGINS)"
+    parser.add_argument("--allow-origin", dest="allowed_origins", action="append", metavar="ORIGIN", help=origins)
     voices = "offer the saved voices in it over HTTP, by name (default: $ZEROSTREAM_VOICES)"
     parser.add_argument("--voices", metavar="FOLDER", help=voices)
-    kernels = "the kernels for a request over HTTP that names none (default: auto)"
+    kernels = "the kernels for a request over HTTP that names none (default: auto, which on a GPU is batched)"
     parser.add_argument("--path", choices=("auto", "single", "batched"), help=kernels)
     parser.add_argument("--slots", type=int, metavar="N", help="the most requests that a workload runs at once")
     parser.add_argument("--queue", type=int, default=QUEUE, metavar="N", help=f"the most that wait (default: {QUEUE})")
+    idle = "free the GPU's memory after this long with no request; the next one loads its model again"
+    parser.add_argument("--idle-unload", type=float, metavar="SECONDS", help=idle)
     drain = "how long running streams may go on after SIGTERM (default: 30)"
     parser.add_argument("--drain-seconds", type=float, metavar="S", help=drain)
     parser.add_argument("--no-page", action="store_true", help="serve only the HTTP routes, without Gradio")
@@ -60,7 +65,9 @@ def serve(args: Namespace) -> None:
     from zerostream.frontends import http, ray_serve
     from zerostream.frontends.http.voices import saved_voices
 
-    chosen = {name: getattr(args, name) for name in ("api_key", "voices", "use", "path", "drain_seconds")}
+    chosen = {
+        name: getattr(args, name) for name in ("api_key", "voices", "use", "path", "drain_seconds", "allowed_origins")
+    }
     settings = http.Settings(**{name: value for name, value in chosen.items() if value is not None})
     if args.ray_address and args.replicas is None:
         raise RequestError("--ray-address needs --replicas.")
@@ -68,27 +75,30 @@ def serve(args: Namespace) -> None:
         raise RequestError("--seed and --temperature set the page's first values, and there is no page.")
     if not args.ray_address:
         saved_voices(settings.voices)  # a mistake here should not wait for the models
+    limits: dict[str, Any] = {
+        "slots": args.slots,
+        "queue": args.queue,
+        "idle_unload": checked_idle_seconds(args.idle_unload),
+    }
     models = _models(args)
     if args.replicas is not None:
-        make = partial(_service, models, args.dtype, args.packages, args.slots, args.queue)
+        make = partial(_service, models, args.dtype, args.packages, limits)
         return ray_serve.run(make, settings, args.replicas, args.ray_address, args.host, args.port)
     if args.no_page:
         with http.listen(args.host, args.port) as listener:  # a port that is taken should not wait for the models
-            service = _service(models, args.dtype, args.packages, args.slots, args.queue)
+            service = _service(models, args.dtype, args.packages, limits)
             return http.run(http.Api(service, settings), listener)
 
     from zerostream.frontends import page
 
     catalogue = load_catalogue(models)
-    service = Service(catalogue.workloads, args.dtype, open_store(args.packages), slots=args.slots, queue=args.queue)
+    service = Service(catalogue.workloads, args.dtype, open_store(args.packages), **limits)
     presets = page.Presets(args.use, args.seed, args.temperature)
-    page.launch(catalogue, service, presets, settings=settings, server_name=args.host, server_port=args.port)
+    page.serve(catalogue, service, presets, settings=settings, server_name=args.host, server_port=args.port)
 
 
-def _service(
-    models: dict[str, str | None], dtype: str | None, packages: str | None, slots: int | None, queue: int
-) -> Service:
-    return Service(load_catalogue(models).workloads, dtype, open_store(packages), slots=slots, queue=queue)
+def _service(models: dict[str, str | None], dtype: str | None, packages: str | None, limits: dict[str, Any]) -> Service:
+    return Service(load_catalogue(models).workloads, dtype, open_store(packages), **limits)
 
 
 def compile_packages(args: Namespace) -> int:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections import Counter, deque
+from functools import cached_property
 
 from starlette.requests import HTTPConnection
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Match, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zerostream.frontends.http import chat, elevenlabs, models, realtime, speech, transcriptions
 from zerostream.frontends.http.backend import DRAINING, READY, STARTING, Backend
 from zerostream.frontends.http.call import Call
-from zerostream.frontends.http.errors import HttpError, draining, log
-from zerostream.frontends.http.key import OPEN_ROUTES
+from zerostream.frontends.http.errors import HttpError, draining, log, wrong_key
+from zerostream.frontends.http.key import ELEVENLABS, OPEN_ROUTES
 from zerostream.frontends.http.wire import json_response
 from zerostream.serving.runner import default_options
 from zerostream.serving.warm import Warm
+
+PARTING_SECONDS = 1
+"""For the callers of streams that a drain has cut short to be told."""
 
 
 async def metrics(call: Call) -> Response:
@@ -29,6 +34,8 @@ async def metrics(call: Call) -> Response:
 
 
 async def sign_in(call: Call) -> Response:
+    if call.scope["method"] != "POST":
+        return call.backend.key.form() if call.backend.key.required else RedirectResponse("./", 303)
     request = await call.read()
     return call.backend.key.sign_in(await request.body(), secure=request.url.scheme == "https")
 
@@ -46,7 +53,7 @@ ROUTES: list[Route | WebSocketRoute] = [
     Route("/v1/audio/models", models.speech_models),
     Route("/v1/audio/voices", models.voices),
     Route("/metrics", metrics),
-    Route("/sign-in", sign_in, methods=["POST"]),
+    Route("/sign-in", sign_in, methods=["GET", "POST"]),
 ]
 
 
@@ -60,50 +67,77 @@ class Api(Backend):
         self._behind = app
         return self
 
-    def warm(self) -> None:
+    def warm(self, settle: bool = False) -> None:
         """Put the models that have routes on the GPU, with their graphs. Until then `/health` says to wait."""
         for name, workload in self.service.workloads.items():
             if name in models.SERVED:
                 options = self.settings.use or default_options(workload)
-                with self.service.start(Warm(name, workload.example(), options)) as handle:
+                with self.service.start(Warm(name, workload.example(), options, settle)) as handle:
                     deque(handle, maxlen=0)
+        if settle:
+            gc.freeze()
         if self.state == STARTING:
             self.state = READY
 
     def drain(self) -> None:
-        """Refuse new work, and wait for what is running. Not for the event loop's thread."""
-        self.state, deadline = DRAINING, time.monotonic() + self.settings.drain_seconds
+        """Refuse new work, wait for what is running, and then stop that. Not for the event loop's thread."""
+        self.state = DRAINING
         log.info("Stopping: running streams have %g s to finish.", self.settings.drain_seconds)
-        while time.monotonic() < deadline and (self.service.running or any(call.busy for call in list(self.calls))):
-            time.sleep(0.05)
+        for seconds in (self.settings.drain_seconds, PARTING_SECONDS):
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline and (self.service.running or any(call.busy for call in list(self.calls))):
+                time.sleep(0.05)
+            self.service.close()
+
+    def admits(self, connection: HTTPConnection) -> bool:
+        key = self.key
+        if not key.required or key.is_shown(connection):
+            return True
+        return key.is_signed_in(connection) and self.origins.trusts(connection.headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await (self._behind or _no_lifespan)(scope, receive, send)
-        method, path = scope.get("method"), scope["path"]
+        await self._with_cors(scope, receive, send)
+
+    @cached_property
+    def _with_cors(self) -> ASGIApp:
+        return self.origins.with_cors(self._serve)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path, connection = scope.get("method"), scope["path"], HTTPConnection(scope)
         if (method, path) == ("GET", "/health"):
             health = json_response({"status": self.state}, 200 if self.state == READY else 503)
             return await health(scope, receive, send)
         route, match = _find(scope)
-        admitted = (method, path) in OPEN_ROUTES or self.key.admits(HTTPConnection(scope))
-        if admitted and self._behind and not route and not path.startswith("/v1/"):
+        admitted = (method, path) in OPEN_ROUTES or self.admits(connection)
+        # With a key, that decides. A preflight carries none, and gets here only if its origin is not allowed.
+        guarded = not self.key.required or method == "OPTIONS"
+        refusal = self.origins.refusal(scope, connection.headers) if guarded else None
+        if admitted and not refusal and self._behind and not route and not path.startswith("/v1/"):
             return await self._behind(scope, receive, send)
 
         call = Call(self, route.path if route else "other", scope, receive, send)
+        call.admitted = admitted
         self.calls.add(call)
         try:
             async with call.attended():
-                await self._answer(call, route, match, admitted)
+                await self._answer(call, route, match, refusal)
         finally:
             self.calls.discard(call)
 
-    async def _answer(self, call: Call, route: Route | WebSocketRoute | None, match: Match, admitted: bool) -> None:
+    async def _answer(
+        self, call: Call, route: Route | WebSocketRoute | None, match: Match, refusal: HttpError | None
+    ) -> None:
+        scope = call.scope
+        key_may_follow = route is not None and scope["type"] == "websocket" and scope["path"].startswith(ELEVENLABS)
         try:
-            if not admitted and self._behind and (call.scope.get("method"), call.scope["path"]) == ("GET", "/"):
+            if refusal:
+                raise refusal
+            elif not call.admitted and self._behind and (scope.get("method"), scope["path"]) == ("GET", "/"):
                 response = self.key.form()
-            elif not admitted:
-                message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY'."
-                raise HttpError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
+            elif not (call.admitted or key_may_follow):
+                raise wrong_key()
             elif route is None:
                 raise HttpError(404, "not_found", "There is no such route.")
             elif match != Match.FULL:

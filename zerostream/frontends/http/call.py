@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,6 +19,7 @@ from zerostream.frontends.http.bodies import parse
 from zerostream.frontends.http.errors import HttpError, log
 from zerostream.frontends.http.wire import EVENT_STREAM, event, new_id
 
+T = TypeVar("T")
 LEFT = 499
 """In the log, as in nginx's, the status of a caller who left."""
 
@@ -35,6 +36,9 @@ class Call:
         """For the log, so nothing that a caller wrote."""
         self.status: int | None = None
         self.left = False
+        self.admitted = True
+        """It has given the key, or needs none."""
+        self._work: set[asyncio.Task[Any]] = set()
         self._begun = time.perf_counter()
         self._sending: float | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -44,32 +48,52 @@ class Call:
         """A socket is not, between its streams."""
         return self.scope["type"] == "http" or bool(self.tasks)
 
-    async def read(self, limit: int | None = None) -> Request:
-        """The request, with its body in memory. From then on, a caller who leaves cancels its streams."""
-        limit, body, more = limit or self.settings.max_bytes, bytearray(), True
+    def streamed(self, limit: int) -> Request:
+        """The request, whose body is read as it comes. After that, a caller who leaves cancels its streams."""
+        size, seconds, begun = 0, self.settings.body_seconds, asyncio.get_running_loop().time()
         too_large = HttpError(413, "too_large", f"The body is too large: the limit is {limit / 1e6:g} MB.")
         if int(dict(self.scope["headers"]).get(b"content-length", 0)) > limit:
             raise too_large
-        try:
-            async with asyncio.timeout(self.settings.body_seconds):
-                while more:
-                    if (message := await self.receive())["type"] != "http.request":
-                        raise ConnectionResetError
-                    body += message.get("body", b"")
-                    more = message.get("more_body", False)
-                    if len(body) > limit:
-                        raise too_large
-        except TimeoutError as error:
-            raise HttpError(408, "timeout", f"The body took over {self.settings.body_seconds:g} s.") from error
-        self._watcher = asyncio.create_task(self._watch())
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": bytes(body)}
+        async def receive() -> Message:
+            nonlocal size
+            allowed = seconds * (1 + size // 1_000_000)
+            try:
+                async with asyncio.timeout_at(begun + allowed):
+                    message = await self.receive()
+            except TimeoutError as error:
+                raise HttpError(408, "timeout", f"The body took over {allowed:g} s.") from error
+            if message["type"] != "http.request":
+                raise ConnectionResetError
+            if (size := size + len(message.get("body", b""))) > limit:
+                raise too_large
+            if not message.get("more_body"):
+                self._watcher = asyncio.create_task(self._watch())
+            return message
 
-        return Request(self.scope, replay)
+        return Request(self.scope, receive)
+
+    async def read(self, limit: int | None = None) -> Request:
+        """The request, with its body in memory."""
+        await (request := self.streamed(limit or self.settings.max_bytes)).body()
+        return request
 
     async def json(self) -> Any:
         return parse(await (await self.read()).body())
+
+    async def unless_left(self, work: Coroutine[Any, Any, T]) -> T:
+        """`work` is cancelled if the caller leaves."""
+        self._work.add(task := asyncio.create_task(work))
+        if self.left:
+            task.cancel()
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._work.discard(task)
+            task.cancel()
+        if task.cancelled():
+            raise ConnectionResetError
+        return task.result()
 
     async def respond(self, response: Response) -> None:
         response.headers["x-request-id"] = self.id
@@ -125,6 +149,7 @@ class Call:
                 timer = loop.call_later(left, check)
             else:
                 stall.reschedule(0)
+                self.backend.hang_up(self.scope)
 
         timer = loop.call_later(limit, check)
         try:
@@ -153,6 +178,8 @@ class Call:
 
     def leave(self) -> None:
         self.left = True
+        for task in self._work:
+            task.cancel()
         while self.handles:
             self.handles.popitem()[0].cancel()
 

@@ -14,12 +14,12 @@ from typing import Annotated, Any
 from starlette.datastructures import QueryParams
 
 from zerostream.core.parameters import END, OPEN
-from zerostream.frontends.http import streams
 from zerostream.frontends.http.bodies import Body, only
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, invalid
 from zerostream.frontends.http.sockets import Socket
-from zerostream.frontends.http.speech import Sound, Speed
+from zerostream.frontends.http.sound import Sound
+from zerostream.frontends.http.speech import Speed
 from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import as_base64
 from zerostream.workloads.speech.config import FRAME_SAMPLES, SAMPLE_RATE
@@ -100,6 +100,9 @@ class SpeechContext:
     flushed: bool = True
     closed: bool = False
     cancelled: bool = False
+    earlier: SpeechContext | None = None
+    """The turn that had the same name, and is still being spoken."""
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
     def add(self, text: str, whole: bool) -> None:
         self.characters += len(text)
@@ -129,8 +132,9 @@ class SpeechContext:
     def cancel(self) -> None:
         self.cancelled = True
         self.queue.put_nowait(None)
-        if self.run:
-            self.run.cancel()
+        for stopped in (self.run, self.earlier):
+            if stopped:
+                stopped.cancel()
 
 
 class MultiStream(Socket):
@@ -146,7 +150,8 @@ class MultiStream(Socket):
         """Each message is promised to end a sentence."""
         self.contexts: dict[str | None, SpeechContext] = {}
         self._failed: dict[str | None, None] = {}
-        self._about: str | None = None
+        self._about: tuple[str | None, bool] = None, False
+        """The context of the message in hand, and whether that closes it."""
 
     def _number(self, name: str) -> int:
         if not re.fullmatch(r"[0-9]{1,16}", self.query[name]):
@@ -154,67 +159,72 @@ class MultiStream(Socket):
         return int(self.query[name])
 
     async def report(self, error: HttpError) -> None:
-        await self._report(self._about, error)
-        self._about = None
+        (name, closes), self._about = self._about, (None, False)
+        if name is not None and (context := self.contexts.get(name)) and not context.closed:
+            context.cancel()
+            context.closed = True
+        await self._report(name, error, more_to_come=not closes)
 
-    async def _report(self, name: str | None, error: HttpError) -> None:
-        """It ends its context. Text that is still on its way must not reopen that, and be spoken from the middle."""
-        if name is not None:
+    async def _report(self, name: str | None, error: HttpError, more_to_come: bool) -> None:
+        """Text that is still on its way must not reopen a context that has failed, and be spoken from the middle."""
+        if name is not None and more_to_come:
             self._failed = dict.fromkeys([*self._failed, name][-self.call.settings.max_socket_streams :])
-            if name in self.contexts:
-                self.contexts[name].cancel()
         await self.send({"error": str(error), "code": error.code, "contextId": name})
 
     async def handle(self, content: Any) -> None:
-        self._about = name = Addressed.of(content).context_id
+        name = Addressed.of(content).context_id
+        self._about = name, content.get("close_context") is True
         message, context = ContextMessage.of(content), self.contexts.get(name)
-        text, flush, closes = message.text, message.flush, message.close_context
         if name in self._failed:
-            if closes:
+            if message.close_context:
                 del self._failed[name]
-        elif context or text:
-            if text and context and context.closed:
-                raise invalid("context_id", "The context is closed: wait for isFinal, or give a new context_id.")
-            context = context or self._open(name, OpeningMessage.of(content))
-            context.add(text, whole=flush or self.sentences)
-            if flush or self.sentences:
+        elif context or message.text:
+            if context is None or (context.closed and message.text):  # its name may be used again
+                context = self._open(name, OpeningMessage.of(content))
+            context.add(message.text, whole=message.flush or self.sentences)
+            if message.flush or self.sentences:
                 context.end_utterance()
-            context.flushed |= flush
-            if closes:
+            context.flushed |= message.flush
+            if message.close_context:
                 context.close()
         if message.close_socket:
             self.closing = True
             for context in self.contexts.values():
                 if not context.closed:
                     context.close()
-        self._about = None
+        self._about = None, False
 
     def _open(self, name: str | None, message: OpeningMessage) -> SpeechContext:
         self.admit()
         own = message.own(self.call.backend.workload("speech").parameters, alone=False)
         parameters = {**self.parameters, **own, "instruct": message.instructions}
-        self.contexts[name] = context = SpeechContext(name, parameters, message.voice_settings.speed)
+        context = SpeechContext(name, parameters, message.voice_settings.speed, earlier=self.contexts.get(name))
+        self.contexts[name] = context
         self.spawn(self._speak(context))
         return context
 
     async def _speak(self, context: SpeechContext) -> None:
+        if context.earlier:  # a client tells turns of one name apart only by their order
+            await context.earlier.done.wait()
+            context.earlier = None
         try:
-            sound = await Sound(*self.format, speed=context.speed).open()
-            while (utterance := await context.queue.get()) and not context.cancelled:
-                await self._utter(context, utterance, sound)
-            await self._audio(context, await sound.finish())
+            with Sound(self.call, *self.format, speed=context.speed) as sound:
+                while (utterance := await context.queue.get()) and not context.cancelled:
+                    await self._utter(context, utterance, sound)
+                await self._audio(context, await sound.finish())
         except ConnectionResetError:
             raise
         except Exception as error:
-            await self._report(context.name, self.call.failed(error))
-        del self.contexts[context.name]
+            context.cancel()
+            await self._report(context.name, self.call.failed(error), more_to_come=not context.closed)
+        if self.contexts[context.name] is context:
+            del self.contexts[context.name]
         await self.send({"isFinal": True, "contextId": context.name})
+        context.done.set()
 
     async def _utter(self, context: SpeechContext, utterance: Utterance, sound: Sound) -> None:
         text = utterance.text if utterance.whole else OPEN
-        context.run = utterance.run = run = await streams.start(
-            self.call, "speech", {**context.parameters, "text": text}
-        )
+        context.run = utterance.run = run = await sound.speak({**context.parameters, "text": text})
         if context.cancelled:
             run.cancel()
         elif not utterance.whole:
@@ -263,6 +273,6 @@ async def create(call: Call) -> None:
     body, workload = WholeTextBody.of(await call.json()), call.backend.workload("speech")
     given = _parameters(call, body.model_id, body.language_code) | {"text": body.text, "instruct": body.instructions}
     given |= body.own(workload.parameters)
-    sound = await Sound(*_format(QueryParams(call.scope["query_string"])), speed=body.voice_settings.speed).open()
-    run = await streams.start(call, "speech", given)
-    await call.stream(sound.of(run), sound.encoder.format.media_type, run.headers)
+    with Sound(call, *_format(QueryParams(call.scope["query_string"])), speed=body.voice_settings.speed) as sound:
+        run = await sound.speak(given)
+        await call.stream(sound.of(run), sound.media_type, run.headers)

@@ -12,7 +12,7 @@ from zerostream.frontends.http.wire import json_response
 
 log = logging.getLogger("zerostream.http")
 
-TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class HttpError(Exception):
@@ -36,6 +36,11 @@ def invalid(param: str | None, message: str) -> HttpError:
 
 def unsupported(param: str) -> HttpError:
     return HttpError(400, "unsupported_parameter", f"This server does not support {param[:60]!r}.", param[:60])
+
+
+def wrong_key() -> HttpError:
+    message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY'."
+    return HttpError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
 
 
 def overloaded(message: str) -> HttpError:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import hmac
 import secrets
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import parse_qs
 
 from starlette.requests import HTTPConnection
@@ -14,11 +16,14 @@ OPEN_ROUTES = {
     ("GET", "/health"),
     ("GET", "/v1/audio/models"),  # Open WebUI sends no key for these two
     ("GET", "/v1/audio/voices"),
+    ("GET", "/sign-in"),
     ("POST", "/sign-in"),
     ("GET", "/gradio_api/startup-events"),  # Gradio calls it once as it starts, and then it does nothing
 }
 """Every other method and path needs the key, whether or not there is such a route."""
 
+ELEVENLABS = "/v1/text-to-speech/"
+KEY_FIELDS = ("x-api-key", "xi-api-key", "xi_api_key")
 COOKIE = "zerostream-session"
 SIGN_IN = """<!doctype html><html lang="en"><meta charset="utf-8"><title>zerostream</title>
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
@@ -35,13 +40,19 @@ class Key:
         self.required = key is not None
         self._key, self._session = (key or "").strip(), secrets.token_urlsafe(32)
 
-    def admits(self, connection: HTTPConnection) -> bool:
-        if not self.required:
-            return True
-        headers = connection.headers
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"), headers.get("xi-api-key"))
-        return any(_same(key, self._key) for key in offered) or _same(connection.cookies.get(COOKIE), self._session)
+    def is_shown(self, connection: HTTPConnection) -> bool:
+        """In a header or, as ElevenLabs' routes allow, in the query."""
+        in_query = connection.scope["path"].startswith(ELEVENLABS) and self.is_among(connection.query_params)
+        return in_query or self.is_among(connection.headers)
+
+    def is_among(self, fields: Mapping[str, Any]) -> bool:
+        scheme, _, bearer = str(fields.get("authorization", "")).partition(" ")
+        offered = [bearer if scheme.lower() == "bearer" else None, *map(fields.get, KEY_FIELDS)]
+        return self.required and any(isinstance(key, str) and _same(key, self._key) for key in offered)
+
+    def is_signed_in(self, connection: HTTPConnection) -> bool:
+        """A browser sends the cookie from the pages of other ports too, so ask where the request comes from."""
+        return _same(connection.cookies.get(COOKIE), self._session)
 
     def form(self, prompt: str = "Enter this server's API key.") -> Response:
         return HTMLResponse(SIGN_IN.format(prompt=prompt), 401)
@@ -56,4 +67,6 @@ class Key:
 
 def _same(offered: str | None, secret: str) -> bool:
     """Digests are compared, so that the time does not tell the secret's length either."""
-    return hmac.compare_digest(*(hashlib.sha256(text.strip().encode()).digest() for text in (offered or "", secret)))
+    return hmac.compare_digest(
+        *(hashlib.sha256(text.strip().encode(errors="backslashreplace")).digest() for text in (offered or "", secret))
+    )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from zerostream.frontends.http import streams
 from zerostream.frontends.http.bodies import Body, Bounded, Content, only, text_of
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, invalid, unsupported
 from zerostream.frontends.http.sockets import Socket
-from zerostream.frontends.http.speech import Sound, Speed, VoiceName, usage
+from zerostream.frontends.http.sound import Sound
+from zerostream.frontends.http.speech import Speed, VoiceName, usage
 from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import as_base64, new_id
 from zerostream.workloads.speech.config import SAMPLE_RATE
@@ -174,7 +174,8 @@ class Realtime(Socket):
 
     async def _respond(self, reply: OpenResponse, about: dict[str, Any], text: str, output: Output) -> None:
         try:
-            ending = await self._speak(reply, text, output)
+            with Sound(self.call, *FORMATS[output.format], speed=output.speed) as sound:
+                ending = await self._speak(reply, text, output, sound)
         except ConnectionResetError:
             raise
         except Exception as error:
@@ -183,16 +184,13 @@ class Realtime(Socket):
         del self.replies[reply.id]
         await self.emit("response.done", response={**about, **ending})
 
-    async def _speak(self, reply: OpenResponse, text: str, output: Output) -> dict[str, Any]:
+    async def _speak(self, reply: OpenResponse, text: str, output: Output, sound: Sound) -> dict[str, Any]:
         """Returns what `response.done` says of it."""
-        sound = await Sound(*FORMATS[output.format], speed=output.speed).open()
         voice, manner = (
             self.call.backend.voices.parameters(output.voice, self.model),
             output.instructions.partition(DELIVERY),
         )
-        reply.run = run = await streams.start(
-            self.call, "speech", {**output.own, **voice, "text": text, "instruct": manner[2]}
-        )
+        reply.run = run = await sound.speak({**output.own, **voice, "text": text, "instruct": manner[2]})
         if reply.cancelled:
             run.cancel()
         place = {"response_id": reply.id, "item_id": new_id("item_"), "output_index": 0, "content_index": 0}

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import signal
 import socket
-import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import Pipe, get_context
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from multiprocessing import parent_process
 
 import uvicorn
 
-from zerostream.core.errors import RequestError, RunError
+from zerostream.core.errors import RequestError
 from zerostream.frontends.http.api import Api
-from zerostream.frontends.http.backend import DRAINING, READY, STARTING
+from zerostream.frontends.http.backend import STARTING
 from zerostream.frontends.http.errors import log
-from zerostream.serving.link import Host, LinkedService
-from zerostream.serving.service import Service
+from zerostream.serving.front_process import run_in_front
+from zerostream.serving.service import BaseService
 
 HOST, PORT = "127.0.0.1", 7860
 
@@ -41,7 +38,8 @@ def on_sigterm(drain: Callable[[], None]) -> Iterator[None]:
     """SIGTERM calls `drain`, and then stops the main thread as Ctrl-C does."""
 
     def stop(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
+        # A second one does not wait. A forked server may get the first twice, and ends anyway if its parent does.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if parent_process() else signal.SIG_DFL)
         drain()
         raise KeyboardInterrupt
 
@@ -76,7 +74,7 @@ def serving(api: Api, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(
         api, log_level="warning", access_log=False, timeout_graceful_shutdown=1, ws_per_message_deflate=False
     )
-    server = uvicorn.Server(config)
+    api.attach(server := uvicorn.Server(config), [listener])
     thread = threading.Thread(target=server.run, args=([listener],), name="zerostream-http", daemon=True)
     thread.start()
     try:
@@ -88,59 +86,18 @@ def serving(api: Api, listener: socket.socket) -> Iterator[None]:
 
 def run(api: Api, listener: socket.socket) -> None:
     """Serve the routes alone, until SIGTERM or Ctrl-C."""
-    log_requests()
-    api.state = STARTING
-    with _front(api, listener) as (tell, wait), suppress(KeyboardInterrupt):
 
-        def drain() -> None:
-            tell(DRAINING)
-            wait()
-
-        with on_sigterm(drain):
-            api.warm()
-            gc.freeze()  # or a full collection would stop every stream for longer than a first chunk plays
-            tell(READY)
-            wait()
-            raise RunError("The web server has stopped.")
-
-
-@contextmanager
-def _front(api: Api, listener: socket.socket) -> Iterator[tuple[Callable[[str], None], Callable[[], None]]]:
-    """Starts the web server. Gives a function that tells it its next state, and one that waits for it to end.
-
-    On Linux it is a fork, which needs the models only to check requests. Elsewhere forking is unsafe.
-    """
-    (orders, told), service = Pipe(duplex=False), api.service
-    front: threading.Thread | BaseProcess
-    if sys.platform == "linux" and isinstance(service, Service):
-        ours, theirs = socket.socketpair()
-
-        def forked() -> None:
-            for each in (signal.SIGINT, signal.SIGTERM):  # they may be sent to a whole group of processes
-                signal.signal(each, signal.SIG_IGN)
-            ours.close()
-            told.close()
-            api.service = LinkedService(service.workloads, theirs, service.slots, service.queue)
-            _follow(orders, api, listener)
-
-        (front := get_context("fork").Process(target=forked, name="zerostream-http")).start()
-        for held in (theirs, listener):
-            held.close()
-        Host(service, ours)
-    else:
-        (front := threading.Thread(target=_follow, args=(orders, api, listener), daemon=True)).start()
-    try:
-        yield told.send, front.join
-    finally:
-        told.close()
-        front.join()
-        service.close()
-
-
-def _follow(orders: Connection, api: Api, listener: socket.socket) -> None:
-    with suppress(EOFError), serving(api, listener):
-        while orders.recv() == READY:
-            api.state = READY
-            gc.freeze()
+    def front(service: BaseService) -> None:
+        api.service, api.state = service, STARTING
+        api.spread()
+        with suppress(KeyboardInterrupt), serving(api, listener), on_sigterm(api.drain):
+            api.warm(settle=True)
             announce(*listener.getsockname()[:2])
-        api.drain()
+            while True:
+                time.sleep(0.2)  # a signal that another thread takes would not end a longer wait
+
+    log_requests()
+    try:
+        run_in_front(api.service, front, listener)
+    finally:
+        api.service.close()

@@ -13,9 +13,11 @@ from starlette.datastructures import QueryParams
 
 from zerostream.frontends.http.bodies import parse
 from zerostream.frontends.http.call import Call
-from zerostream.frontends.http.errors import HttpError, draining, overloaded
+from zerostream.frontends.http.errors import HttpError, draining, overloaded, wrong_key
 
-NORMAL, GOING_AWAY, TOO_BIG = 1000, 1001, 1009
+NORMAL, GOING_AWAY, REFUSED, TOO_BIG = 1000, 1001, 1008, 1009
+KEY_SECONDS, MAX_STRANGERS = 10, 64
+"""A socket whose key is to come in its first message has this long, and this many may be waiting for it."""
 
 
 class Socket(ABC):
@@ -43,7 +45,9 @@ class Socket(ABC):
         call, limit = self.call, self.call.settings.max_sockets
         if len(call.backend.sockets) >= limit:
             raise overloaded(f"The server has its limit of {limit:,} sockets.")
-        call.backend.sockets.add(self)
+        if not call.admitted and len(call.backend.strangers) >= MAX_STRANGERS:
+            raise wrong_key()
+        (call.backend.sockets if call.admitted else call.backend.strangers).add(self)
         try:
             await call.receive()
             await call.send({"type": "websocket.accept", "headers": [(b"x-request-id", call.id.encode())]})
@@ -52,6 +56,7 @@ class Socket(ABC):
             await call.send({"type": "websocket.close", "code": code, "reason": reason})
         finally:
             call.backend.sockets.discard(self)
+            call.backend.strangers.discard(self)
             for task in call.tasks:
                 task.cancel()
 
@@ -84,15 +89,30 @@ class Socket(ABC):
             finished = self.closing and not self.call.tasks
             self._idle.reschedule(asyncio.get_running_loop().time() + (0 if finished else seconds))
 
+    def _admit_by(self, first: bytes) -> bool:
+        backend = self.call.backend
+        with suppress(HttpError):
+            if isinstance(message := parse(first), dict) and backend.key.is_among(message):
+                self.call.admitted = True
+                backend.strangers.discard(self)
+                backend.sockets.add(self)
+        return self.call.admitted
+
+    async def _refuse(self) -> tuple[int, str]:
+        await self.report(self.call.failed(wrong_key()))
+        return REFUSED, "The API key is missing or wrong."
+
     async def _listen(self) -> tuple[int, str]:
         """Until the socket is to be closed, and then why."""
         call, limit = self.call, self.call.settings.max_bytes
         try:
-            async with asyncio.timeout(self.idle_seconds) as self._idle:
+            async with asyncio.timeout(self.idle_seconds if call.admitted else KEY_SECONDS) as self._idle:
                 while (message := await call.receive())["type"] == "websocket.receive":
                     content = message.get("bytes") or (message.get("text") or "").encode()
                     if len(content) > limit:
                         return TOO_BIG, f"The message is too large: the limit is {limit / 1e6:g} MB."
+                    if not (call.admitted or self._admit_by(content)):
+                        return await self._refuse()
                     try:
                         await self.handle(parse(content))
                     except ConnectionResetError:
@@ -101,6 +121,8 @@ class Socket(ABC):
                         await self.report(call.failed(error))
                     self._wait(self.idle_seconds)
         except TimeoutError:
+            if not call.admitted:
+                return await self._refuse()
             return (NORMAL, "") if self.closing else (GOING_AWAY, f"Nothing was sent for {self.idle_seconds:g} s.")
         finally:
             self._idle = None

@@ -8,11 +8,15 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from zerostream.core.events import Delivery, Step
 from zerostream.core.receipt import Receipt
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import draining
 from zerostream.serving.jobs import Job
+from zerostream.serving.remote import RemoteService
+from zerostream.serving.service import BaseService, Switches
 
 MAX_UNGATHERED_STREAMS, GATHER_SECONDS = 8, 0.025
 """Among more streams, tokens gather for this long: a write for each would keep the web server too busy."""
@@ -30,8 +34,15 @@ async def check(call: Call, workload: str, parameters: Mapping[str, Any]) -> Job
     if call.settings.path and workload in ("speech", "text"):
         given.setdefault("path", call.settings.path)
     service.refuse_if_full(workload)
-    # Checking may read a voice, or a whole model on its first request.
-    return await asyncio.to_thread(service.job, workload, given, use)
+    if workload not in ("speech", "text"):  # an upload cannot be sent to another process, and FFmpeg needs none
+        return await call.unless_left(asyncio.to_thread(service.job, workload, given, use))
+    # A CPU gains nothing from a batch, and a ZeroGPU worker has one caller.
+    shared = torch.cuda.is_available() and not isinstance(service, RemoteService)
+    return await call.unless_left(call.backend.checkers.run(_job, workload, given, use, shared))
+
+
+def _job(service: BaseService, workload: str, given: Mapping[str, Any], use: Switches, shared: bool) -> Job:
+    return service.job(workload, given, use, shared=shared)
 
 
 class ServedStream:

@@ -9,16 +9,17 @@ from typing import Any
 
 import gradio as gr
 
-from zerostream.frontends.http import Settings
+from zerostream.frontends.http import Api, Settings
 from zerostream.frontends.page import api, files, results_tab, runs, stream_panel, study_panels
-from zerostream.frontends.page.front import in_front
+from zerostream.frontends.page.front import explain, in_front
 from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.tab import Presets, Tab, asset
 from zerostream.frontends.page.tabs import TABS
 from zerostream.frontends.page.views import notice_html
 from zerostream.serving.catalogue import Catalogue
+from zerostream.serving.front_process import run_in_front
 from zerostream.serving.remote import as_service
-from zerostream.serving.service import BaseService
+from zerostream.serving.service import BaseService, Service
 
 HEADER = """<header class="zs-header"><h1>zerostream</h1>
 <p>Open models, streamed from one GPU. Flip five optimisations, and measure what each is worth.</p></header>"""
@@ -104,12 +105,34 @@ def launch(
     catalogue: Catalogue, gpu: Gpu, presets: Presets | None = None, *, settings: Settings | None = None, **options: Any
 ) -> gr.Blocks:
     """Build the page and serve it, with the HTTP routes that `settings` are for. `options` go to Gradio's `launch`."""
-    service = as_service(gpu, catalogue.workloads)
-    page = build_page(catalogue, gpu, presets or Presets(), service)
+    routes = Api(as_service(gpu, catalogue.workloads), settings, explain)
+    return _launch(catalogue, gpu, presets, routes, options)
+
+
+def serve(
+    catalogue: Catalogue,
+    service: Service,
+    presets: Presets | None = None,
+    *,
+    settings: Settings | None = None,
+    **options: Any,
+) -> None:
+    """`launch` until it is stopped. The web server, its checks and its audio encoders get processes of their own."""
+
+    def front(linked: BaseService) -> None:
+        routes = Api(linked, settings, explain)
+        routes.spread()
+        _launch(catalogue, linked, presets, routes, options)
+
+    run_in_front(service, front)
+
+
+def _launch(catalogue: Catalogue, gpu: Gpu, presets: Presets | None, routes: Api, options: dict[str, Any]) -> gr.Blocks:
+    page = build_page(catalogue, gpu, presets or Presets(), routes.service)
     css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
     # Gradio's check of its own page gives up after 3 s, which a busy machine can take, and then ends the app.
     options = {"mcp_server": True, "_frontend": False, "max_threads": 8 * CALLERS, **options}
     # The run history would keep every input in the browser's storage.
-    with in_front(service, settings, options) as options:
+    with in_front(page, routes, options) as options:
         page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
     return page
