@@ -1,25 +1,30 @@
 """Load against a real server over HTTP, from clients in processes of their own.
 
-    python -m benchmarks.load [--model seeded-1.7b] [--clients 64 128 512] [--rates 20 80] [--text-clients 64]
+    python -m benchmarks.load [--model seeded-1.7b] [--rows pcm:64 mp3:128 seeded:64 pcm:80/s text:64 overload]
 
-Closed-loop clients each send a request when their last has ended. Poisson requests come at a rate, whatever the server
-does, and the last row has twice the rate that it sustained. A listener plays from the first byte, with no buffer.
+The server has its default settings, page and all, and a request gives only its text, length and format. Closed-loop
+clients each send a request when their last has ended. Poisson requests come at a rate, whatever the server does, and
+`overload` has twice the rate that it sustained. A listener plays from the first sound, with no buffer.
 """
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
 import re
+import shlex
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -27,14 +32,20 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.playtime import FORMATS, playtime
+
 RESULTS = Path(__file__).parent / "results" / "load.json"
+NO_PROXY = urllib.request.ProxyHandler({})
 SENTENCE = (
     "the quick brown fox jumps over a lazy dog while seven bright ships sail past green hills and old stone towers "
     "where people gather every morning to trade bread salt wool stories about distant rivers"
 )
 WORDS = SENTENCE.split()
-FRAMES, TOKENS, BYTES_A_SECOND = 125, 256, 48_000
-"""Random weights do not end by themselves, so a request is cut at what 20 words make: 10 s."""
+FRAMES, TOKENS = 125, 256
+"""Random weights do not end by themselves, so a request is cut at what its words make. 20 make these 10 s."""
+SPREAD = 0.7
+"""Utterances are up to this much shorter or longer: 3 to 17 s."""
+ROWS = "text:64 pcm:80/s pcm:64 seeded:64 pcm:128 mp3:128 opus:128 aac:128 flac:128 wav:128 pcm:512 overload"
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,8 @@ class Load:
     frames: int = FRAMES
     ramp: float = 1
     """Seconds before the measurement, over which closed-loop clients start."""
+    format: str | None = None
+    seeded: bool = False
 
 
 @dataclass
@@ -59,7 +72,8 @@ class Outcome:
     """The first audio or token, or a refusal."""
     made: float = 0.0
     """Seconds of audio or tokens, within the measurement."""
-    ran_dry: bool = False
+    dry: list[tuple[float, float]] = field(default_factory=list)
+    """Where in its sound the listener ran dry, and for how long."""
     failed: bool = False
     receipt: dict[str, Any] = field(default_factory=dict)
 
@@ -78,21 +92,35 @@ async def post(port: int, route: str, body: dict[str, Any], outcome: Outcome) ->
         writer.close()
 
 
-async def listen(load: Load, words: str, outcome: Outcome, zero: float) -> None:
-    body, dry_at = {"input": words, "response_format": "pcm", "max_frames": load.frames}, np.inf
+def sentence(chance: random.Random, words: int) -> str:
+    return " ".join(chance.choices(WORDS, k=words)).capitalize() + "."
+
+
+async def listen(load: Load, chance: random.Random, outcome: Outcome, zero: float) -> None:
+    frames = max(1, round(load.frames * chance.uniform(1 - SPREAD, 1 + SPREAD)))
+    body = {
+        "input": sentence(chance, max(1, frames * 20 // FRAMES)),
+        "response_format": load.format,
+        "max_frames": frames,
+    }
+    body |= {"seed": chance.randrange(2**31)} if load.seeded else {}
+    held, heard, dry_at = playtime(load.format or "pcm"), 0.0, np.inf
     async for piece in post(load.port, "/v1/audio/speech", body, outcome):
-        now, seconds = time.time() - zero, len(piece) / BYTES_A_SECOND
+        now, seconds = time.time() - zero, held(piece) - heard
+        if not seconds:  # a header is no sound
+            continue
         if outcome.answered is None:
             outcome.answered = dry_at = now
-        outcome.ran_dry |= now > dry_at
+        if now > dry_at:
+            outcome.dry.append((round(heard, 2), round(now - dry_at, 3)))
         outcome.made += seconds * (0 <= now < load.seconds)
-        dry_at = max(dry_at, now) + seconds
+        heard, dry_at = heard + seconds, max(dry_at, now) + seconds
         if now > load.seconds:
             return
 
 
-async def read(load: Load, words: str, outcome: Outcome, zero: float) -> None:
-    body = {"messages": [{"role": "user", "content": words}], "stream": True, "max_tokens": TOKENS}
+async def read(load: Load, chance: random.Random, outcome: Outcome, zero: float) -> None:
+    body = {"messages": [{"role": "user", "content": sentence(chance, 20)}], "stream": True, "max_tokens": TOKENS}
     async for piece in post(load.port, "/v1/chat/completions", body, outcome):
         now = time.time() - zero
         if outcome.answered is None:
@@ -112,8 +140,7 @@ async def generate(load: Load, share: int, shares: int, zero: float) -> list[Out
         outcomes.append(outcome := Outcome(at))
         try:
             async with asyncio.timeout(load.ramp + load.seconds + 30):
-                words = " ".join(chance.choices(WORDS, k=20)).capitalize() + "."
-                await (listen if load.workload == "speech" else read)(load, words, outcome, zero)
+                await (listen if load.workload == "speech" else read)(load, chance, outcome, zero)
         except (OSError, EOFError, ValueError):
             outcome.failed = True
         if outcome.status == 429:
@@ -135,6 +162,8 @@ async def generate(load: Load, share: int, shares: int, zero: float) -> list[Out
 
 
 def run_share(load: Load, share: int, shares: int, zero: float) -> list[Outcome]:
+    gc.collect()
+    gc.disable()  # a client's own pause would count as the server's
     return asyncio.run(generate(load, share, shares, zero))
 
 
@@ -162,31 +191,34 @@ def measure(load: Load, pool: ProcessPoolExecutor, shares: int, pid: int) -> dic
         return [round(1e3 * value, 1) for value in np.percentile(taken, percentiles).tolist()] if taken else None
 
     row = {
-        **{"workload": load.workload, "clients": load.clients, "rate": load.rate, "requests": len(outcomes)},
+        **{"workload": load.workload, "format": load.format, "seeded": load.seeded},
+        **{"clients": load.clients, "rate": load.rate, "requests": len(outcomes)},
         "throughput": round(sum(outcome.made for outcome in outcomes) / load.seconds, 1),
         "first_ms": waits(200, 50, 95, 99),
-        "underruns": sum(outcome.ran_dry for outcome in outcomes),
+        "underruns": sum(bool(outcome.dry) for outcome in outcomes),
+        "longest_gaps": sorted((gap for outcome in outcomes for gap in outcome.dry), key=lambda gap: -gap[1])[:5],
         "errors": sum(outcome.failed for outcome in outcomes),
         "refused": sum(outcome.status == 429 for outcome in outcomes),
         "refusal_ms": waits(429, 50, 95, 99),
         **memory(pid),
     }
     unit = "s of audio" if load.workload == "speech" else "tokens"
-    rest = ", ".join(f"{key} {value}" for key, value in list(row.items())[6:] if value is not None)
-    print(f"{describe(row):32}{row['throughput']:9,.0f} {unit}/s, first p50/p95/p99 {row['first_ms']} ms, {rest}")
+    rest = ", ".join(f"{key} {value}" for key, value in list(row.items())[8:] if value not in (None, []))
+    print(f"{describe(row):40}{row['throughput']:9,.0f} {unit}/s, first p50/p95/p99 {row['first_ms']} ms, {rest}")
     return row
 
 
 def describe(row: dict[str, Any]) -> str:
     load = f"{row['clients']} clients" if row["clients"] else f"{row['rate']:g} requests a second"
-    return f"{row['workload'].capitalize()}, {load}"
+    what = f"Speech as {row['format']}" if row["format"] else "Text"
+    return f"{what}{' with a seed' * row['seeded']}, {load}"
 
 
 @contextmanager
 def server(workload: str, args: argparse.Namespace) -> Iterator[subprocess.Popen[str]]:
-    flags = ["--no-page", "--port", "0", "--models", f"{workload}={args.model}", "--use", args.use, "--path", args.path]
+    flags = ["--port", str(free_port()), "--models", f"{workload}={args.model}", *shlex.split(args.flags)]
     with args.log.open("a") as log:
-        command = [sys.executable, "-m", "zerostream", "serve", *flags]
+        command = [sys.executable, "-u", "-m", "zerostream", "serve", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             try:
                 yield process
@@ -194,10 +226,18 @@ def server(workload: str, args: argparse.Namespace) -> Iterator[subprocess.Popen
                 process.kill()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
 def port_of(process: subprocess.Popen[str]) -> int:
     for line in process.stdout or ():
         if found := re.search(r"http://127\.0\.0\.1:(\d+)", line):
-            return int(found[1])
+            while process.poll() is None:
+                with suppress(OSError), urllib.request.build_opener(NO_PROXY).open(f"{found[0]}/health"):
+                    return int(found[1])
+                time.sleep(0.2)
     raise SystemExit("The server did not start: run again with --log FILE to see why.")
 
 
@@ -220,14 +260,11 @@ async def receipt_of(workload: str, port: int) -> dict[str, Any]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="seeded-1.7b")
-    parser.add_argument("--use", default="fp8,fusion,steady_graph,predictor_graph", help="aoti has no part in a batch")
-    parser.add_argument("--path", default="batched")
-    parser.add_argument("--clients", type=int, nargs="*", default=[16, 64, 128, 256, 512])
-    parser.add_argument("--rates", type=float, nargs="*", default=[20, 80])
-    parser.add_argument("--text-clients", type=int, nargs="*", default=[64])
-    parser.add_argument("--no-overload", action="store_true")
-    parser.add_argument("--seconds", type=float, default=4, help="for each row, after its ramp")
-    parser.add_argument("--frames", type=int, default=FRAMES)
+    kinds = f"KIND:CLIENTS, KIND:RATE/s or overload. A kind is text, seeded (pcm with a seed), {', '.join(FORMATS)}"
+    parser.add_argument("--rows", nargs="+", default=ROWS.split(), help=kinds)
+    parser.add_argument("--flags", default="", help="for the servers, as in --flags=--no-page")
+    parser.add_argument("--seconds", type=float, default=15, help="for each row, after its ramp")
+    parser.add_argument("--frames", type=int, default=FRAMES, help="in the average utterance")
     parser.add_argument("--processes", type=int, default=6)
     parser.add_argument("--log", type=Path, default=Path(os.devnull), help="for the servers' output")
     parser.add_argument("--out", type=Path, default=RESULTS)
@@ -235,28 +272,34 @@ def main(arguments: list[str] | None = None) -> None:
 
     rows: list[dict[str, Any]] = []
     with ExitStack() as stack:
-        wanted = {"speech": args.clients or args.rates, "text": args.text_clients}
-        servers = {name: stack.enter_context(server(name, args)) for name in wanted if wanted[name]}
+        wanted = {"text" if row.startswith("text") else "speech" for row in args.rows}
+        servers = {name: stack.enter_context(server(name, args)) for name in sorted(wanted)}
         ports = {name: port_of(process) for name, process in servers.items()}
         served = {name: asyncio.run(receipt_of(name, port)) for name, port in ports.items()}
         pool = stack.enter_context(ProcessPoolExecutor(args.processes))
         list(pool.map(time.sleep, [0.1] * args.processes))
 
-        def add(name: str, **how: Any) -> None:
-            load = Load(name, ports[name], args.seconds, frames=args.frames, **how)
+        for kind, _, amount in (row.partition(":") for row in args.rows):
+            name, format = ("text", None) if kind == "text" else ("speech", kind if kind in FORMATS else "pcm")
+            how: dict[str, Any]
+            if kind == "overload":
+                sustained = max(row["throughput"] for row in rows if row["format"]) / (args.frames * 0.08)
+                how = {"rate": round(2 * sustained), "ramp": min(4, args.seconds)}
+            elif amount.endswith("/s"):
+                how = {"rate": float(amount.removesuffix("/s"))}
+            else:  # a ramp lasts about as long as a request, so that the measurement meets streams of every age
+                how = {"clients": int(amount), "ramp": 0.5 + int(amount) / 150}
+            load = Load(
+                name, ports[name], args.seconds, frames=args.frames, format=format, seeded=kind == "seeded", **how
+            )
             rows.append(measure(load, pool, args.processes, servers[name].pid))
-
-        for clients in args.text_clients:
-            add("text", clients=clients)
-        # A ramp lasts about as long as a request, so that the measurement meets streams of every age.
-        for rate in args.rates:
-            add("speech", rate=rate)
-        for clients in args.clients:
-            add("speech", clients=clients, ramp=0.5 + clients / 150)
-        if args.clients and not args.no_overload:
-            sustained = max(row["throughput"] for row in rows if row["workload"] == "speech") / (args.frames * 0.08)
-            add("speech", rate=round(2 * sustained), ramp=1.25 * args.seconds)
-    result = {"date": date.today().isoformat(), "seconds": args.seconds, "served": served, "rows": rows}
+    result = {
+        "date": date.today().isoformat(),
+        "seconds": args.seconds,
+        "flags": args.flags,
+        "served": served,
+        "rows": rows,
+    }
     args.out.write_text(json.dumps(result, indent=1) + "\n")
 
 

@@ -17,7 +17,7 @@ PUBLISHED = {
 
 
 def chart(rows: list[dict[str, Any]]) -> str:
-    speech = (row for row in rows if row["workload"] == "speech" and row["clients"])
+    speech = (row for row in rows if row["format"] == "pcm" and row["clients"] and not row["seeded"])
     ours = [(row["clients"], row["throughput"], row["first_ms"][0]) for row in speech]
     left, right, top, bottom = 56, WIDTH - 24, 56, 300
     most = 200 * math.ceil(1.1 * max(1000, *(rate for _, rate, _ in ours)) / 200)  # with room for the last label

@@ -74,13 +74,13 @@ def headline() -> str:
     many = [
         [describe(row), _throughput(row), tables.duration(row["first_ms"][1]), row["underruns"]]
         for row in _result("load")["rows"]
-        if row["clients"] in (64, 512)
+        if (row["format"], row["clients"]) in ((None, 64), ("mp3", 128), ("pcm", 512))
     ]
     return "\n\n".join(
         [
             f"On an {race['device']}, warm, all on, decoding included, with full-size random weights:",
             _table(["One stream", "zerostream", "First chunk", "Peer"], rows),
-            _table(["Many: 1.7B over HTTP, without aoti", "A second", "First chunk p95", "Ran dry"], many),
+            _table(["Many: 1.7B over HTTP", "A second", "First chunk p95", "Ran dry"], many),
         ]
     )
 

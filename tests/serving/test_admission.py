@@ -28,6 +28,7 @@ class World(Workload, Engine):
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(scheduler.Scheduler, "_serve", lambda self: None)
         self.scheduler, self.runner, self.handles = scheduler.Scheduler(), runner_for(self), []
+        self.runner.load()
 
     def start(self, device, dtype, store):
         return self

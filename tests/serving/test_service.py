@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from optim import hardware
-from tests.helpers import Result, fixed
+from tests.helpers import Result, eventually, fixed
 from zerostream.core.errors import RunError
 from zerostream.core.events import Delivery, Step
+from zerostream.core.parameters import OPEN
 from zerostream.serving.jobs import StreamJob
 from zerostream.serving.runner import Placement
 from zerostream.serving.service import Service
@@ -106,3 +107,14 @@ def test_a_gpu_without_bf16_runs_in_float32_and_says_why(monkeypatch):
     placement = Placement.choose("bfloat16")
     assert placement.dtype == "float32"
     assert "BF16 needs compute capability 8.0, and this GPU has 7.5" in placement.note
+
+
+def test_a_quiet_service_empties_the_device_and_the_next_request_fills_it_again(worker, jobs):
+    service = Service(worker.workloads, idle_unload=0.2)
+    with service.submit("speech", {"text": OPEN, "path": "batched"}, jobs[0].options):  # it is not quiet yet
+        first = Result.of(service.run(jobs[0]))
+        engine, held = weakref.ref(service.runners.peek(SPEECH).engine), torch.cuda.memory_allocated()
+    eventually(lambda: engine() is None)
+    assert torch.cuda.memory_allocated() < held or not torch.cuda.is_available()
+    again = Result.of(service.run(jobs[0]))
+    assert ("upload" in again.receipt.setup, np.array_equal(again.audio, first.audio)) == (True, True)

@@ -17,7 +17,7 @@ from tests.helpers import ROOT
 from zerostream.frontends import page
 from zerostream.frontends.http import Settings, listen
 from zerostream.frontends.http.api import ROUTES
-from zerostream.serving.catalogue import Catalogue
+from zerostream.serving.catalogue import Catalogue, load_catalogue
 from zerostream.serving.service import Service
 
 DOCS = (ROOT / "docs" / "serving.md").read_text("utf-8")
@@ -27,6 +27,7 @@ DOCS = (ROOT / "docs" / "serving.md").read_text("utf-8")
 def app(workloads):
     with listen(None, 0) as listener:
         port = listener.getsockname()[1]
+    workloads = {**workloads, **load_catalogue({"transcription": "seeded-tiny"}).workloads}
     settings, service = Settings(api_key=KEY), Service(workloads)
     blocks = page.launch(Catalogue(workloads), service, settings=settings, server_port=port, prevent_thread_lock=True)
     yield blocks
@@ -59,9 +60,12 @@ def test_with_a_key_nothing_is_open_but_the_documented_list(app, url):
             with client.stream(method, path) as response:
                 told = response.headers.get("www-authenticate") or response.headers["content-type"]
                 return response.status_code if (path, told) != ("/sign-in", "text/html; charset=utf-8") else "a form"
-        with pytest.raises(InvalidStatus) as caught:
-            connect(url.replace("http", "ws") + path, proxy=None)
-        return caught.value.response.status_code
+        try:
+            with connect(url.replace("http", "ws") + path.replace("/x/", "/ryan/"), proxy=None) as socket:
+                socket.send('{"text": "Hi."}')  # where the key may come in the first message
+                return 401 if "invalid_api_key" in socket.recv(60) else 101
+        except InvalidStatus as refusal:
+            return refusal.response.status_code
 
     routes = {*table([*ROUTES, *app.app.routes]), ("GET", "/health")}
     assert {("POST", "/gradio_api/queue/join"), ("POST", "/gradio_api/mcp/"), ("WS", "/v1/realtime")} < routes
@@ -70,7 +74,7 @@ def test_with_a_key_nothing_is_open_but_the_documented_list(app, url):
         found = {route for route in routes if status(*route) != 401}
     documented = re.findall(r"\| `(GET|POST) (\S+)` \|", DOCS.partition("| Open route |")[2].partition("\n\n")[0])
     assert found == set(documented)
-    assert len(found) == 5
+    assert len(found) == 6
 
 
 def test_with_the_key_the_routes_gradios_api_and_mcp_all_work(url, solo, solo_reply, tmp_path):
@@ -103,3 +107,12 @@ def test_a_browser_exchanges_the_key_for_a_cookie_that_other_sites_cannot_use(ur
         assert browser.get("/v1/models", headers={"origin": "https://other.example"}).status_code == 401
     cookie = signed.headers["set-cookie"]
     assert (signed.status_code, "HttpOnly" in cookie, KEY in cookie) == (303, True, False)
+
+
+def test_a_malformed_form_is_a_400_behind_the_page_too(url):
+    headers = {**BEARER, "content-type": "multipart/form-data; boundary=b"}
+    for body in (b"nonsense", b"--b\r\ncontent-type: text/plain\r\n\r\nno name\r\n--b--\r\n"):
+        assert (
+            httpx.post(f"{url}/v1/audio/transcriptions", content=body, headers=headers, trust_env=False).status_code
+            == 400
+        )

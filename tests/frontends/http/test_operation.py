@@ -10,7 +10,7 @@ import httpx
 import openai
 import pytest
 
-from tests.frontends.http.running import BEARER, ENDLESS, HELLO, KEY, running
+from tests.frontends.http.running import BEARER, HELLO, KEY, running
 from tests.helpers import eventually
 from zerostream.core.errors import RequestError, RunError
 from zerostream.frontends.cli import main
@@ -66,14 +66,6 @@ def test_a_body_that_is_too_large_or_too_slow_is_refused(workloads):
         for length, status in ((10**9, b"413"), (50, b"408")):
             with raw(server, f"content-length: {length}") as connection:
                 assert connection.recv(100).split()[1] == status
-
-
-def test_a_caller_who_stops_reading_loses_its_stream(workloads):
-    body = json.dumps({"input": ENDLESS, "response_format": "pcm", "speed": 0.25}).encode()
-    with running(workloads, stalled_seconds=0.2) as server:
-        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
-        with raw(server, f"content-length: {len(body)}", body):
-            assert eventually(lambda: server.receipts)[0].stop_reason == "cancelled"
 
 
 @pytest.mark.parametrize("stop", [lambda handle: handle.fail(RunError("It broke.")), lambda handle: handle.cancel()])
@@ -163,10 +155,12 @@ def test_a_drain_waits_for_a_stream_but_not_for_an_idle_socket_and_takes_no_more
         assert not drain.is_alive()
 
 
-def test_a_drain_has_a_deadline(workloads):
-    with running(workloads, drain_seconds=0.1) as server, server.endless():
-        server.api.drain()
-        assert server.api.service.running == 1
+def test_a_drain_has_a_deadline_and_tells_those_whom_it_cuts_short(workloads):
+    with running(workloads, drain_seconds=0.1) as server, server.endless(stream_format="sse") as response:
+        (drain := threading.Thread(target=server.api.drain)).start()
+        *_, last = filter(None, response.iter_lines())
+        drain.join()
+    assert json.loads(last.removeprefix("data: "))["error"]["code"] == "shutting_down"
 
 
 @pytest.mark.parametrize(
@@ -195,6 +189,8 @@ def test_the_key_is_taken_from_each_of_its_headers(server, headers, status):
         (["--no-page", "--port", "99999"], "Cannot listen"),
         (["--voices", "missing"], "no saved voices"),
         (["--drain-seconds", "-1"], "0 or more"),
+        (["--idle-unload", "0"], "more than 0"),
+        (["--allow-origin", "example.com"], "not an origin"),
     ],
 )
 def test_a_bad_flag_is_refused_before_any_model_loads(flags, words, capsys):

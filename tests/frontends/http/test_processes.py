@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -146,3 +146,35 @@ def test_two_replicas_match_solo_runs_and_outlive_the_death_of_one(tmp_path, sol
 
         eventually(lambda: len(pids()) == 3 and len(replicas()) == 2, 300)
         assert_sigterm_lets_a_stream_finish(server, process)
+
+
+def test_a_compile_holds_up_neither_other_callers_nor_sigterm(tmp_path, solo):
+    def builders():
+        found = (path for path in Path("/proc").glob("[0-9]*") if path.exists())
+        return [
+            path
+            for path in found
+            if b"serving.builder" in read(path / "cmdline") and (path / "cwd").resolve() == tmp_path
+        ]
+
+    def read(path):
+        with suppress(OSError):
+            return path.read_bytes()
+        return b""
+
+    flags = "--no-page", "--packages", str(tmp_path / "packages"), "--drain-seconds", "1"
+    with serve(START, tmp_path, *flags) as (server, process), ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.speak, use="aoti")
+        eventually(builders)
+        assert (server.speak().content, waiting.done()) == (solo(HELLO, **SHORT), False)
+        process.terminate()
+        assert (waiting.result().status_code, process.wait(90)) == (503, 0)
+    eventually(lambda: not builders(), 10)
+    assert not list((tmp_path / "packages").rglob("*.pt2"))
+
+
+def test_a_package_that_another_process_built_engages(tmp_path):
+    with serve(START, tmp_path, "--no-page", "--packages", str(tmp_path / "packages")) as (server, _):
+        ask = {"messages": [{"content": "Hi"}], "max_tokens": 3, "use": "aoti"}
+        receipt = server.http.post("/v1/chat/completions", json=ask, timeout=500).json()["receipt"]
+    assert (receipt["engaged"], "compile" in receipt["setup"]) == (["aoti"], False)

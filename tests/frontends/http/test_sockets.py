@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.frontends.http.running import ENDLESS, HELLO, SHORT, decoded, joined, running
+from tests.frontends.http.running import ENDLESS, HELLO, KEY, SHORT, decoded, joined, running
 from tests.helpers import eventually
 
 REALTIME = "/v1/realtime?model=gpt-realtime"
@@ -140,6 +140,27 @@ def test_a_context_that_fails_is_told_once_and_its_later_text_is_not_spoken(serv
         later = talk.until(final)
     assert (error["contextId"], "top" in error["error"].lower()) == ("a", True)
     assert {message["contextId"] for message in later} == {"b"}
+
+
+def test_a_contexts_name_can_be_used_again_and_its_turns_come_whole_and_in_order(server, solo):
+    texts = ("One.", "And two.", "Three, at last.")
+    with server.talk(ELEVEN) as talk:
+        for text in texts:
+            talk.send(context_id="a", text=text, flush=True, **SHORT)
+            talk.send(context_id="a", close_context=True)
+        turns = [audio(talk.until(final)) for _ in texts]
+    assert turns == [solo(text, speaker="ryan", **SHORT) for text in texts]
+
+
+@pytest.mark.parametrize("key", [KEY, "wrong"])
+@pytest.mark.parametrize("place", ["xi_api_key", "xi-api-key", "authorization", "query"])
+def test_elevenlabs_key_may_come_in_the_first_message_or_the_query(server, place, key):
+    query = f"&xi-api-key={key}" * (place == "query")
+    given = {} if query else {place: "Bearer " * (place == "authorization") + key}
+    with server.talk(ELEVEN + query, {"authorization": "none"}) as talk:
+        talk.send(context_id="a", text=HELLO, flush=True, close_context=True, **SHORT, **given)
+        (first,) = talk.until(bool)
+    assert (bool(first.get("audio")), first.get("code")) == ((True, None) if key == KEY else (False, "invalid_api_key"))
 
 
 def test_a_whole_text_is_spoken_at_the_rate_asked_for(server):

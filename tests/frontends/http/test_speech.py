@@ -174,3 +174,8 @@ def test_the_lists_hold_what_can_be_asked_for(server):
         server.sdk.models.retrieve("some/other")
     for voice in server.http.get("/v1/audio/voices").json()["voices"]:
         assert server.speak(voice=voice["id"], instructions="Calm.", max_frames=1).status_code == 200
+
+
+def test_a_pause_keeps_its_length_at_another_speed(server):
+    sound = np.frombuffer(server.speak(input="A [pause:4s] B", speed=0.5, max_frames=None).content, "<i2")
+    assert np.diff(np.flatnonzero(sound)).max() / 24_000 == pytest.approx(4, abs=0.05)

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import socket
 
+import httpx
 import openai
 import pytest
 
@@ -78,3 +80,16 @@ def test_a_refused_quota_is_a_429_that_the_sdk_does_not_retry(space):
 def test_bad_input_never_reaches_the_scheduler(space):
     server, scheduler = space
     assert (server.speak(language="elvish").status_code, scheduler.received("/schedule")) == (400, [])
+
+
+def test_a_worker_keeps_no_connection_that_was_open_when_it_was_forked(space):
+    server, scheduler = space
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60) as idle:
+        idle.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        assert idle.recv(1000)
+        scheduler.idle, workers = False, len(scheduler.workers)
+        assert server.speak(use="none").status_code == 200
+        scheduler.idle = True
+        assert len(scheduler.workers) == workers + 1
+        while idle.recv(1000):  # until the server closes it as idle, which a worker's copy would hide
+            pass
