@@ -1,4 +1,4 @@
-"""An environment for Pipecat and LiveKit, whose pins clash with ours. It is built once, in the user's cache."""
+"""An environment for Pipecat, LiveKit and OpenAI's agents, whose pins clash with ours. It is built once, in the user's cache."""
 
 import hashlib
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 PIPECAT = "pipecat-ai==1.19.0"
-OTHERS = ["livekit-plugins-openai==1.8.9", "livekit-plugins-elevenlabs==1.8.9", "httpx[http2]", "sentencex"]
+LIVEKIT = ["livekit-plugins-openai==1.8.9", "livekit-plugins-elevenlabs==1.8.9"]
+OTHERS = [*LIVEKIT, "openai-agents==0.30.0", "httpx[http2]", "sentencex"]
 # Not every index has Pipecat's resampler, or the release of sentencex that it pins. Neither touches the wire.
 LEFT_OUT = {"pipecat-resampler", "sentencex"}
 
