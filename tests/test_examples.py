@@ -14,6 +14,7 @@ from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 import optim
 from tests.helpers import CPU, ROOT, randomised, relative_error
+from tests.hub import downloaded
 
 PROMPT = [1, 5, 6]
 
@@ -27,15 +28,6 @@ def run_example(name, *args):
     said = dict(re.findall(r"^([\w ]+): (.*)$", done.stdout, re.MULTILINE))
     assert "95% interval" in said["Optimised against original"]
     return done.stdout, said
-
-
-def downloaded(repo_id):
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"needs {repo_id} from the hub: {error}")
 
 
 def words(text):

@@ -101,10 +101,10 @@ def test_a_function_that_the_page_cannot_call_is_refused_at_once(function):
 @pytest.mark.slow
 def test_the_documented_page_runs_on_zero_gpu(tmp_path):
     pytest.importorskip("spaces")
-    downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     source = (ROOT / "examples/own_page.py").read_text()
     assert (source in (ROOT / "docs/library.md").read_text(), len(source.splitlines()) <= 15) == (True, True)
-    (tmp_path / "app.py").write_text(source)
+    (tmp_path / "app.py").write_text(source.replace(name, downloaded(name)))
     # The Space's app.py, which the stand-in for a GPU runs from its working directory.
     (tmp_path / "sitecustomize.py").write_text(f"import os; os.chdir({str(tmp_path)!r})")
     with zero_gpu(tmp_path, on_gpu=False, PYTHONPATH=f"{tmp_path}:{ROOT}") as (url, scheduler):
