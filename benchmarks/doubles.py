@@ -98,22 +98,15 @@ class VideoDouble(Video):
 
     def _chunks(self, request: VideoRequest) -> Iterator[Chunk]:
         """One group of pictures over and over, as no CPU core encodes at a GPU's pace."""
-        written = io.BytesIO()
-        with av.open(io.BytesIO(self.clip), "r") as source, av.open(written, "w", "mp4", mp4.FRAGMENTED) as file:
-            stream = file.add_stream_from_template(source.streams.video[0])
-            group, sent = [(bytes(each), each.is_keyframe) for each in source.demux() if each.size][GROUP:], 0
+        with av.open(io.BytesIO(self.clip), "r") as source:
+            group = [(bytes(each), each.is_keyframe) for each in source.demux() if each.size][GROUP:]
             for block in range(request.max_steps):
-                frames = range(frames_in(block), frames_in(block + 1))
-                for index in frames:
+                packets = []
+                for index in range(frames_in(block), frames_in(block + 1)):
                     content, key = group[index % GROUP]
-                    packet = av.Packet(content)
-                    packet.stream, packet.is_keyframe, packet.time_base = stream, key, Fraction(1, FPS)
-                    packet.pts, packet.dts, packet.duration = index, index, 1
-                    file.mux(packet)
-                if block == request.max_steps - 1:
-                    file.close()
-                fragment, sent = bytes(written.getbuffer()[sent:]), written.tell()
-                yield VideoChunk(1, len(frames), fragment)
+                    packets.append(packet := av.Packet(content))
+                    packet.is_keyframe, packet.time_base, packet.pts, packet.dts = key, Fraction(1, FPS), index, index
+                yield VideoChunk(1, len(packets), mp4.fragment(source.streams.video[0], packets, block + 1))
 
 
 @cache

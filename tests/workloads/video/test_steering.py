@@ -18,6 +18,7 @@ from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import Service
 from zerostream.workloads.video import Video, engine, memory
 from zerostream.workloads.video.config import FULL, TINY
+from zerostream.workloads.video.timeline import Timeline
 
 av = pytest.importorskip("av")
 
@@ -51,6 +52,36 @@ def test_a_steered_run_equals_the_run_of_its_receipts_timeline(video, across_a_c
     assert not np.array_equal(frames(steered.chunks), frames(plain.chunks))
     # It kept to playback: the last block was not begun before the one ahead of it began to play.
     assert steered.receipt.run_ms + steered.receipt.paused_ms + steered.receipt.setup_ms > (9 + 3 * 12) / 16 * 1e3
+
+
+def test_a_steer_is_confirmed_by_its_block_or_named_in_the_receipt(video):
+    handle = Service({"video": video}).submit("video", {"prompt": "a river", "blocks": 3, "live": True}, "none")
+    handle.send("fog")
+    handle.send("rain")
+    result = Result.of(handle)
+    assert [chunk.steered.prompt for chunk in result.chunks if chunk.steered] == ["rain"]
+    assert "“fog” was replaced" in result.receipt.notes[-1]
+
+    timeline = Timeline(video.request("a river").cues)
+    timeline.begin(2)
+    timeline.steer(video.message(video.request("a river", live=True), "snow"))
+    assert (timeline.written(3), timeline.unused(4)) == ("", [])
+    assert "“snow” came too late" in timeline.unused(3)[0]
+
+
+def test_a_timeline_that_was_copied_from_a_receipts_json_is_the_same_timeline(video):
+    timeline = '1.3125: a "red" boat, C:\\new\n2.8125 cut: un café'
+    copied = json.dumps(timeline)
+    for pasted in (copied, f"{copied},", copied[1:-1], json.dumps(timeline, ensure_ascii=False)[1:-1]):
+        assert video.request("a", timeline=pasted).cues == video.request("a", timeline=timeline).cues
+    assert video.request("a", timeline="2: a sign, C:\\new").cues[1].prompt == "a sign, C:\\new"
+
+
+def test_a_video_that_stops_after_any_block_has_all_its_frames(video, runner):
+    chunks = run(runner, video.request("a river", blocks=3)).chunks
+    for count in (1, 2, 3):
+        with av.open(io.BytesIO(video.join(chunks[:count]))) as file:
+            assert [frame.time for frame in file.decode(video=0)] == [index / 16 for index in range(12 * count - 3)]
 
 
 def test_only_a_live_video_is_steered(video):

@@ -14,13 +14,13 @@ from zerostream.core.errors import RunError
 from zerostream.core.receipt import account
 from zerostream.workloads.video import Video
 from zerostream.workloads.video.config import TINY
-from zerostream.workloads.video.engine import Block
+from zerostream.workloads.video.engine import LatentBlock
 from zerostream.workloads.video.window import SINK
 
 
 def pictures(runner, request, options):
     with Tally().active():
-        return [event.wait() for event in runner.engine.blocks(request, options) if isinstance(event, Block)]
+        return [event.wait() for event in runner.engine.blocks(request, options) if isinstance(event, LatentBlock)]
 
 
 def same(first, second):
@@ -38,7 +38,7 @@ def test_400_blocks_keep_memory_level_and_set_nothing_more_up(video, runner, fas
     marks, index = [], 0
     with Tally().active() as tally:
         for event in runner.engine.blocks(video.request("a river", blocks=400, seed=0), fast):
-            if isinstance(event, Block):
+            if isinstance(event, LatentBlock):
                 assert event.wait().float().std() > 1
                 if (index := index + 1) in (10, 400):
                     marks.append((held_bytes(device), len(tally.paid)))

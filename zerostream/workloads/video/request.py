@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from zerostream.core.errors import RequestError
@@ -28,6 +30,7 @@ MAX_CHARACTERS = 4000
 MAX_TIMELINE_CHARACTERS = 100_000
 
 _LINE = re.compile(r"(?P<time>[0-9]{1,9}(\.[0-9]{1,9})?) ?s?(?P<cut> cut)? ?[:：] ?(?P<prompt>.+)", re.IGNORECASE)
+_FROM_JSON = re.compile(r'\s*(?:"(\d.*)",?|(\d.*\\n[\d.]+(?: cut)?: .*))\s*')
 
 _SIZE = re.compile(r"\s*([0-9]{1,9})\s*[x×*]\s*([0-9]{1,9})\s*", re.IGNORECASE)
 MISPLACED_CUT = re.compile(r"[\[(]?cut( to)? ?([:：\])]|[-–—] )", re.IGNORECASE)
@@ -94,7 +97,8 @@ def checked_timeline(timeline: object, blocks: int) -> list[tuple[int, str, bool
     if timeline is None or (isinstance(timeline, str) and not timeline.strip("\ufeff \t\r\n")):
         return []
     changes: list[tuple[int, str, bool]] = []
-    for number, line in enumerate(checked_text(timeline, "timeline", MAX_TIMELINE_CHARACTERS).splitlines(), 1):
+    lines = _unquoted(checked_text(timeline, "timeline", MAX_TIMELINE_CHARACTERS)).splitlines()
+    for number, line in enumerate(lines, 1):
         if not (line := " ".join(line.split())):
             continue
         where = f"Line {number} of the timeline"
@@ -117,3 +121,11 @@ def checked_timeline(timeline: object, blocks: int) -> list[tuple[int, str, bool
             (block, checked_text(match["prompt"], f"prompt on line {number}", MAX_CHARACTERS), bool(match["cut"]))
         )
     return changes
+
+
+def _unquoted(timeline: str) -> str:
+    """One that was copied from a receipt's JSON has its line breaks escaped, and perhaps still its quotes."""
+    if copied := _FROM_JSON.fullmatch(timeline):
+        with suppress(ValueError):
+            return checked_text(json.loads(f'"{copied[1] or copied[2]}"'), "timeline", MAX_TIMELINE_CHARACTERS)
+    return timeline

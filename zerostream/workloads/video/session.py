@@ -32,6 +32,8 @@ class VideoChunk(Chunk):
     frames: int
     fragment: bytes
     """The next piece of a fragmented MP4."""
+    steered: Cue | None = None
+    """The prompt that was sent to a live video, if it takes effect with this block."""
 
 
 class LatentBlock:
@@ -63,29 +65,26 @@ class VideoSession(Session):
         details = {"frames": frames, "video_seconds": frames / FPS, "decoder": self.request.decoder}
         details |= {"size": f"{width}x{height}", "timeline": self.timeline.written(self.made)}
         lean = "GPU memory was short, so the text encoder stayed on the host, and fp8 kept no BF16 originals."
-        return Ending(
-            reason,
-            {**details, "memory": "lean" if self.engine.lean else "resident"},
-            lean if self.engine.lean else None,
-        )
+        note = " ".join([*self.timeline.unused(self.made), *[lean] * self.engine.lean])
+        return Ending(reason, {**details, "memory": "lean" if self.engine.lean else "resident"}, note or None)
 
     def _film(self) -> Steps:
         with closing(self.engine.blocks(self.request, self.options, self.timeline)) as work:
             if self.request.steady:
-                yield from self._overlapped(work, lambda pictures, last: b"")
+                yield from self._overlapped(work, lambda pictures: b"")
             else:
                 with closing(mp4.Mp4Encoder(*self.picture)) as encoder:
                     yield from self._overlapped(work, encoder.add)
         return self.ending("length")
 
     def _overlapped(
-        self, work: Iterator[LatentBlock | Chunk | None], encode: Callable[[Any, bool], bytes]
+        self, work: Iterator[LatentBlock | Chunk | None], encode: Callable[[Any], bytes]
     ) -> Iterator[Step | Chunk | None]:
         """A second thread waits for each block and encodes it, while this one keeps the GPU's queue full."""
 
-        def finish(block: LatentBlock, last: bool) -> VideoChunk:
+        def finish(block: LatentBlock, index: int) -> VideoChunk:
             pictures = block.wait().numpy()
-            return VideoChunk(1, len(pictures), encode(pictures, last))
+            return VideoChunk(1, len(pictures), encode(pictures), self.timeline.steered(index))
 
         def deliver(chunk: Chunk) -> Iterator[Step | Chunk]:
             yield Step()
@@ -101,7 +100,7 @@ class VideoSession(Session):
                     if self.request.live:
                         self._pace(chunk)
                 if isinstance(event, LatentBlock):
-                    pending = thread.submit(finish, event, self.made + 1 == self.request.max_steps)
+                    pending = thread.submit(finish, event, self.made)
                 elif event:
                     yield from deliver(event)
                 else:
