@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from optim import Speedup
+from optim.measure.budget import Budget, Pace
 from optim.measure.fidelity import Fidelity
 from zerostream.compare.recorded import recorded
-from zerostream.compare.tables import CPU_CAVEAT, decision, notes
+from zerostream.compare.tables import CPU_CAVEAT, basis, cut_short, decision, markdown, notes
 
 pytest.importorskip("pydantic")
 
@@ -57,3 +58,24 @@ def test_an_ablation_gives_its_winners_figure_and_a_cpu_its_caveat():
     assert decision(replace(report, winner="none")).startswith("No set of switches")
     assert CPU_CAVEAT not in notes(report)
     assert CPU_CAVEAT in notes(replace(report, context=replace(report.context, device="cpu")))
+
+
+def test_a_verdict_says_how_little_it_rests_on():
+    report = recorded("comparison")["speech"]
+    arms = [replace(arm, fidelity=replace(arm.fidelity, steps=1)) for arm in report.arms]
+    brief = replace(report, arms=arms, context=replace(report.context, steps=5, rounds=4, step_name="token"))
+    assert basis(brief) == "The speed rests on 4 rounds of 5 tokens, and the fidelity on 1 token."
+    assert all(f"{decision(each)} {basis(each)}" in markdown(each) for each in (brief, recorded()["speech"]))
+
+
+def test_samples_that_were_cut_short_say_why():
+    report, ended = recorded("comparison")["speech"], {"stop_reason": "end_token"}
+    whole = replace(report, a=ended, b=ended, context=replace(report.context, notes=[]))
+    assert cut_short(whole) == []
+    assert cut_short(replace(whole, b={"stop_reason": "max_frames"})) == [
+        "These samples were cut short at the frame limit."
+    ]
+    budget = Budget(1)
+    budget.fit("the outputs", 100, "frame", 1, [Pace(0, 1000)])
+    (said,) = cut_short(replace(whole, context=replace(whole.context, notes=budget.notes)))
+    assert "shortened from 100 to" in said

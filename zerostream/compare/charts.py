@@ -56,6 +56,8 @@ def effects(report: Ablation, width: int = WIDTH) -> str:
         return along(min(highest, max(lowest, math.log(ratio))))
 
     def mark(speedup: Speedup, y: float, colour: str) -> str:
+        if speedup.low == speedup.high == 1:  # the switch did not run
+            return ""
         return (
             _line(x(speedup.low), y, x(speedup.high), y, colour, 'stroke-width="2.5"')
             + f'<circle cx="{x(speedup.ratio):.1f}" cy="{y}" r="4" fill="{colour}"/>'

@@ -65,6 +65,23 @@ def decision(report: Comparison | Ablation) -> str:
     return f"{speed}, and {_cost(report.fidelity, report.floor)}."
 
 
+def basis(report: Comparison | Ablation) -> str:
+    """How much the decision rests on. A tight budget can leave only a few steps."""
+    context, forced = report.context, min(arm.fidelity.steps for arm in report.arms[1:] or report.arms)
+    return (
+        f"The speed rests on {plural(context.rounds, 'round')} of {plural(context.steps, context.step_name)}, "
+        f"and the fidelity on {plural(forced, context.step_name)}."
+    )
+
+
+def cut_short(report: Comparison) -> list[str]:
+    """Why the two outputs may stop in mid-sentence. It does not tell them apart."""
+    if notes := [note for note in report.context.notes if "the outputs were shortened" in note]:
+        return [f"These samples were cut short. {note} A larger budget gives longer ones." for note in notes]
+    limited = {report.a["stop_reason"], report.b["stop_reason"]} & {"max_tokens", "max_frames"}
+    return [f"These samples were cut short at the {report.context.step_name} limit."] if limited else []
+
+
 def _cost(fidelity: Fidelity, floor: Fidelity | None) -> str:
     """Against the error of BF16 itself, which everyone who serves a model already accepts."""
     measure = "kl" if fidelity.latent_error is None else "latent_error"
@@ -232,7 +249,8 @@ def markdown_table(table: Table) -> str:
 
 
 def markdown(report: Comparison | Ablation) -> str:
-    parts = [f"## {_escaped(headline(report))}", _escaped(decision(report)), _escaped(provenance(report.context))]
+    verdict = f"{decision(report)} {basis(report)}"
+    parts = [f"## {_escaped(headline(report))}", _escaped(verdict), _escaped(provenance(report.context))]
     for table in tables(report):
         parts += [f"### {_escaped(table.title)}", markdown_table(table)]
     if isinstance(report, Ablation):
