@@ -95,20 +95,17 @@ def test_an_api_client_cannot_name_a_path(site, tmp_path):
 @pytest.mark.browser
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_clones_saves_and_designs(site, whisper, tmp_path):
-    from tests.frontends.page.driving import chromium, click, expect, fill, upload, visiting
-
-    (tmp_path / "long.txt").write_bytes(LONG.encode("utf-8-sig"))
+    from tests.frontends.page.driving import FRAME_LIMIT, chromium, click, expect, fill, visiting
 
     def speak(receipt):
         page.evaluate("window.scheduled = []")
         click(page, "Speak")
         expect(page.locator("#speech-receipt")).to_contain_text(receipt)
-        expect(page.locator("#speech-live .zs-status")).to_have_text("Done.")
+        expect(page.locator("#speech-live .zs-status")).to_have_text(FRAME_LIMIT)
         return page.evaluate("window.scheduled.length")
 
     with chromium() as browser, visiting(browser, site.url) as page:
-        upload(page, "Open a text file", tmp_path / "long.txt")
-        expect(page.get_by_role("textbox", name="Text")).to_have_value(LONG.replace("\r", ""))
+        fill(page.get_by_role("textbox", name="Text"), LONG)
         page.get_by_role("button", name="Sampling and length").click()
         fill(page.get_by_label("Frame limit"), "3")
 

@@ -1,5 +1,6 @@
 """Driving the page in Chromium."""
 
+import json
 import shutil
 import socket
 import threading
@@ -18,6 +19,8 @@ benchmark = pytest.importorskip("benchmarks.page")
 expect, fill = playwright.expect, benchmark.fill
 IN_A_BROWSER = [pytest.mark.browser, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
 HOSTILE = '<img src=x onerror="window.hacked = 1">${window.hacked = 1}{{x}}'
+TOKEN_LIMIT, FRAME_LIMIT = (f"Cut short: it reached the {step} limit." for step in ("token", "frame"))
+REPEAT = "Fill the form to repeat this"
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 664}
 
 
@@ -89,6 +92,17 @@ def run(page, verb, status="Done."):
     expect(part(page, "status")).to_have_text(status)
 
 
+def unfold(page, *names):
+    for name in names:
+        accordion = shown(page.get_by_role("button", name=name))
+        accordion.click()
+        benchmark.settle(accordion)
+
+
+def receipt_of(page):
+    return json.loads(part(page, "receipt").locator("details pre").text_content())
+
+
 def downloaded(page, name):
     with page.expect_download() as saving:
         click(page, name, "link")
@@ -119,6 +133,11 @@ class Line:
         while self._open:
             with self._open.pop() as end, suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+
+    def lead_to(self, url):
+        """As if the server had been started again."""
+        self.cut()
+        self._app, self.up = urlsplit(url).port, True
 
     def close(self):
         self._open.append(self._listener)

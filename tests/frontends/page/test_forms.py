@@ -1,5 +1,6 @@
 """The first screen, the keyboard, and the speech form's own steps, in Chromium."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 
 from tests.frontends.page.driving import (
     DESKTOP,
+    FRAME_LIMIT,
+    HOSTILE,
     IN_A_BROWSER,
     PHONE,
     box,
@@ -18,9 +21,10 @@ from tests.frontends.page.driving import (
     part,
     run,
     shown,
-    upload,
+    unfold,
     visiting,
 )
+from tests.media.test_documents import epub
 from tests.workloads.speech.recordings import AUSTEN
 from zerostream.core.errors import DownloadError
 from zerostream.serving.catalogue import load_catalogue
@@ -72,7 +76,7 @@ def test_the_keyboard_runs_a_stream_and_reaches_every_control(browser, site, the
         fill(page.get_by_label("Frame limit"), "20")
         box(page, "Text").fill("Hello.")
         page.keyboard.press("Control+Enter")
-        expect(part(page, "status")).to_have_text("Done.")
+        expect(part(page, "status")).to_have_text(FRAME_LIMIT)
         page.evaluate(f"window.left = new Set(({CONTROLS})())")
         assert page.evaluate("left.size") > 30
         for _ in range(80):
@@ -108,11 +112,58 @@ def test_a_transcript_goes_with_its_recording_and_a_refusal_stays_in_the_form(pa
     expect(transcript).to_have_value("")
     expect(page.get_by_role("button", name="Download the voice")).to_be_hidden()
 
-    box(page, "Text").fill("Kept.")
-    (tmp_path / "empty.txt").write_text(" ")
-    upload(page, "Open a text file", tmp_path / "empty.txt")
-    expect(part(page, "alert")).to_contain_text("empty")
+
+def test_one_box_takes_any_document_previews_its_cast_and_gives_way_to_an_example(page, tmp_path):
+    def attach(name, content):
+        (tmp_path / name).write_bytes(content)
+        page.locator("#speech-document input[type=file]").set_input_files(tmp_path / name)
+
+    def remove():
+        page.locator("#speech-document").get_by_label("Clear").click()
+        expect(part(page, "alert")).to_have_count(0)
+
+    fill(box(page, "Text"), "Kept.")
+    attach("large.txt", bytes(26 * 2**20))
+    expect(part(page, "alert")).to_contain_text("25")
+    attach("a.pdf", b"%PDF")
+    expect(part(page, "alert")).to_contain_text("A .pdf file cannot be narrated")
+    remove()
+    attach("a.epub", epub(tmp_path / "source.epub").read_bytes())
+    expect(page.locator("#speech-text textarea")).to_be_disabled()
+    click(page, "Preview who says what")
+    expect(part(page, "script").locator("h4").first).to_have_text("Night")
+    remove()
+    expect(part(page, "script")).to_have_count(0)
     expect(box(page, "Text")).to_have_value("Kept.")
+
+    attach("play.md", f"# Pier\n\n**ANNA.** We *sail*.\n\n`{HOSTILE}`".encode())
+    expect(page.locator("#speech-text textarea")).to_be_disabled()
+    unfold(page, "Cast, pronunciations and pace")
+    shown(page.get_by_label("Cast")).fill("ANNA=serena")
+    click(page, "Preview who says what")
+    expect(part(page, "script").locator("p")).to_have_text(
+        ["Narrator: Pier", "ANNA (serena): We sail.", f"Narrator: {HOSTILE}"]
+    )
+    click(page, "Greeting")
+    expect(page.locator("#speech-document")).not_to_contain_text("play")
+    expect(box(page, "Text")).to_be_enabled()
+    expect(box(page, "Text")).to_have_value(re.compile("^Hello!"))
+
+
+@pytest.mark.parametrize("theme", ["light", pytest.param("dark", marks=pytest.mark.slow)])
+def test_the_selected_tabs_can_be_read(browser, site, theme):
+    def luminance(colour):
+        parts = [int(each) / 255 for each in re.findall(r"\d+", colour)[:3]]
+        linear = (each / 12.92 if each <= 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in parts)
+        return sum(weight * each for weight, each in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+    with visiting(browser, site.url, color_scheme=theme) as page:
+        for name in ("Speech", "Stream"):
+            ink = page.get_by_role("tab", name=name, selected=True).evaluate("tab => getComputedStyle(tab).color")
+            paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+            assert paper.startswith("rgb("), "it must be opaque"
+            darker, lighter = sorted(map(luminance, (ink, paper)))
+            assert (lighter + 0.05) / (darker + 0.05) >= 4.5
 
 
 @pytest.mark.slow
@@ -121,32 +172,16 @@ def test_a_document_is_read_as_the_api_reads_it(page, client, tmp_path):
 
     (book := tmp_path / "book.MD").write_text("# One\n\nANNA: Hello, *Mott*.\n")
     box(page, "Text").fill("Not this.")
-    for name in ("Document, pace and cast", "Sampling and length"):
-        shown(page.get_by_role("button", name=name)).click()
+    unfold(page, "Cast, pronunciations and pace", "Sampling and length")
     page.locator("#speech-document input[type=file]").set_input_files(book)
     expect(page.locator("#speech-text textarea")).to_be_disabled()
     for name, value in (("Cast", "ANNA=serena"), ("Frame limit", "3"), ("Seed", "4"), ("number input for Pace", "1.5")):
         fill(shown(page.get_by_label(name)).first, value)
-    run(page, "Speak")
+    run(page, "Speak", FRAME_LIMIT)
     given = {"cast": "ANNA=serena", "max_frames": 3, "seed": 4, "speed": 1.5}
     path, _ = client.predict(file=handle_file(book), **given, api_name="/speech")
     assert downloaded(page, "Download WAV") == Path(path).read_bytes()
     expect(part(page, "words")).to_contain_text("One")
-
-
-def test_with_a_key_the_page_streams_once_signed_in(browser, site):
-    from zerostream.frontends.http import Settings
-
-    with (
-        launched({"text": site.text}, settings=Settings(api_key="secret")) as keyed,
-        visiting(browser, keyed.url) as page,
-    ):
-        assert page.request.post(f"{keyed.url}zerostream/runs").status == 401
-        page.get_by_label("API key").fill("secret")
-        click(page, "Sign in")
-        box(page, "Prompt").fill("Hello")
-        run(page, "Generate")
-        expect(part(page, "reply")).not_to_be_empty()
 
 
 @pytest.mark.slow
@@ -166,6 +201,6 @@ def test_a_model_that_cannot_be_downloaded_is_named_timed_and_not_played(browser
         fill(box(page, "Text"), "Hi.")
         shown(page.get_by_role("button", name="Sampling and length")).click()
         fill(page.get_by_label("Frame limit"), "3")
-        run(page, "Speak")
+        run(page, "Speak", FRAME_LIMIT)
         expect(page.locator("#speech-receipt")).to_contain_text("seeded weights")
         assert page.evaluate("window.scheduled") == []

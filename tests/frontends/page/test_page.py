@@ -11,6 +11,7 @@ import pytest
 from tests.frontends.page.driving import (
     HOSTILE,
     IN_A_BROWSER,
+    TOKEN_LIMIT,
     benchmark,
     box,
     click,
@@ -21,7 +22,6 @@ from tests.frontends.page.driving import (
     part,
     run,
     shown,
-    slide,
     visiting,
 )
 from tests.helpers import eventually
@@ -83,6 +83,7 @@ def test_a_long_text_is_sent_once_plays_without_gaps_shows_its_words_and_seeks(p
 
     segments = [segment.text for segment in site.speech.request(LONG).segments]
     expect(part(page, "words")).to_have_text(segments[0])
+    assert part(page, "words").evaluate("words => words.scrollHeight <= words.clientHeight")
     bar = part(page, "seek")
     bar.click(position={"x": bar.bounding_box()["width"] - 14, "y": 10})
     expect(part(page, "words")).to_have_text(segments[-1])
@@ -150,6 +151,7 @@ def test_a_refusal_stays_beside_the_form_and_so_does_the_last_result(page, pace)
         expect(part(page, "alert")).to_have_text("The text is empty.")
     click(page, "Stream", "tab")
     box(page, "Text").fill(SHORT)
+    expect(page.locator(".zs-alert:not([hidden])")).to_have_count(0)
     page.route("**/queue/join*", lambda route: route.fulfill(status=503, json={}), times=1)  # Gradio's own refusal
     click(page, "Speak")
     expect(part(page, "alert")).to_contain_text("busy")
@@ -201,14 +203,9 @@ def test_when_gradio_reloads_the_page_the_text_and_the_output_come_back_silently
         line.up = True
     expect(part(page, "status")).to_have_text("Done.")
     expect(box(page, "Text")).to_have_value(SHORT)
-    box(page, "Text").evaluate("box => { box.value = ''; }")  # as when Gradio draws it late
-    expect(box(page, "Text")).to_have_value(SHORT)
     assert (downloaded(page, "Download WAV"), page.evaluate("window.scheduled")) == (sound, [])
     run(page, "Speak")
     assert len(pace.ended) == 2
-    box(page, "Text").fill("")
-    page.wait_for_timeout(300)
-    assert box(page, "Text").input_value() == ""
 
 
 @pytest.mark.slow
@@ -270,28 +267,8 @@ def test_a_reply_is_shown_as_text_and_copied(page, monkeypatch):
     shown(page.get_by_label("fp8")).check()
     shown(page.get_by_label("int8")).check()
     expect(shown(page.get_by_label("fp8"))).not_to_be_checked()
-    run(page, "Generate")
+    run(page, "Generate", TOKEN_LIMIT)
     expect(page.locator("#text-receipt")).to_contain_text("✓ int8")
     expect(part(page, "reply")).to_contain_text(HOSTILE * 2)
     click(page, "Copy")
     assert page.evaluate("navigator.clipboard.readText()") == part(page, "reply").text_content()
-
-
-def test_a_new_prompt_goes_on_with_the_conversation_and_the_same_one_is_answered_again(page, client):
-    def ask(prompt):
-        box(page, "Prompt").fill(prompt)
-        run(page, "Generate")
-        return part(page, "reply").text_content(), int(re.search(r"seed (\d+)", part(page, "receipt").inner_text())[1])
-
-    click(page, "Text", "tab")
-    shown(page.get_by_role("button", name="Sampling and length")).click()
-    slide(page, "Token limit", 8)
-    first, _ = ask(HOSTILE)
-    ask("And then?")
-    reply, seed = ask("And then?")
-    before = [{"role": "user", "content": HOSTILE}, {"role": "assistant", "content": first}]
-    assert reply == client.predict("And then?", messages=before, max_tokens=8, seed=seed, api_name="/text")[0]
-    assert part(page, "thread").text_content() == f"{HOSTILE}{first}And then?{reply}"
-    click(page, "New conversation")
-    reply, seed = ask("Hello")
-    assert reply == client.predict("Hello", max_tokens=8, seed=seed, api_name="/text")[0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frontends.page.driving import IN_A_BROWSER, box, expect, launched, part, run, visiting
+from tests.frontends.page.driving import IN_A_BROWSER, TOKEN_LIMIT, box, expect, launched, part, run, visiting
 
 gr = pytest.importorskip("gradio")
 
@@ -50,7 +50,7 @@ class TestInABrowser:
         worker = Worker(workloads)
         with launched(workloads, lambda job: relay(worker, job)) as site, visiting(browser, site.url) as page:
             box(page, "Words").fill("Hello")
-            run(page, "Go")
+            run(page, "Go", TOKEN_LIMIT)
             *_, receipt = site.service.submit("text", {"prompt": "Hello", "max_tokens": 5, "seed": 1})
             assert page.locator(".mine").text_content() == receipt.details["text"].upper() + " (tokens)"
             box(page, "Words").fill("no")

@@ -8,6 +8,7 @@ import pytest
 from tests.frontends.page.driving import (
     HOSTILE,
     IN_A_BROWSER,
+    REPEAT,
     box,
     click,
     downloaded,
@@ -49,13 +50,26 @@ def test_a_blind_comparison_shows_no_figure_until_reveal_and_its_report_opens_ag
     run(page, "Run comparison")
     result = part(page, "result")
     page.wait_for_function("[...document.querySelectorAll('#speech-compare audio')].every((a) => a.duration === 0.32)")
-    assert result.text_content() == "Sample 1Sample 2Reveal which is which"
+    cut = "These samples were cut short at the frame limit."
+    assert result.text_content() == f"Sample 1Sample 2{cut}Reveal which is which"
+    paused = result.locator("audio").evaluate_all(
+        """async (samples) => {
+          for (const each of samples) await Object.assign(each, { loop: true }).play();
+          return samples.map((each) => each.paused);
+        }"""
+    )
+    assert paused == [True, False]
     click(page, "Reveal which is which")
     expect(result.locator("h2")).to_contain_text("95% interval")
     expect(part(page, "decision")).to_contain_text("times BF16's own error, with the same top token")
+    expect(part(page, "decision")).to_contain_text("rounds of 4 frames")
     expect(shown(result.locator("svg")).locator("path")).to_have_count(2)
 
     report = json.loads(downloaded(page, "Download JSON"))
+    shown(page.get_by_label("Blind")).uncheck()
+    click(page, REPEAT)
+    expect(box(page, "Seed")).to_have_value(str(report["context"]["seed"]))
+    expect(shown(page.get_by_label("Blind"))).to_be_checked()
     report["context"]["model"] = report["arms"][1]["switches"] = report["context"]["step_name"] = HOSTILE
     (tmp_path / "saved.json").write_text(json.dumps(report))
     click(page, "Results", "tab")

@@ -97,10 +97,21 @@ class TestInABrowser:
         assert b"moof" not in content[: content.index(b"mdat")]
         with av.open(io.BytesIO(content)) as file:
             stream = file.streams.video[0]
-            assert stream.frames == frames_of(content) == pytest.approx(12 * blocks - 3, abs=1)
+            assert stream.frames == frames_of(content) == 12 * blocks - 3
             assert file.duration / av.time_base == pytest.approx(stream.frames / 16, abs=0.01)
             file.seek(int(3.2 * av.time_base))
             assert next(file.decode(stream)).time == 3
+
+    @pytest.mark.slow
+    def test_a_portrait_video_is_tall_and_goes_full_screen(self, page, site, monkeypatch):
+        monkeypatch.setattr(site.video, "clip", doubles.VideoDouble(100, 80, 48).clip)
+        ask_for(page, 1)
+        run(page, "Generate")
+        expect(part(page, "enlarge")).to_be_enabled()
+        size = part(page, "screen").bounding_box()
+        assert (size["height"] > 500, size["width"] / size["height"]) == (True, pytest.approx(48 / 80, abs=0.01))
+        click(page, "Full screen")
+        page.wait_for_function("document.fullscreenElement?.matches('.zs-screen')")
 
 
 def test_the_endpoints_return_a_file_and_fragments_and_refuse_before_the_gpu(tmp_path):

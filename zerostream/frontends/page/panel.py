@@ -15,11 +15,11 @@ import gradio as gr
 from optim import Options
 from zerostream.core.handle import Handle
 from zerostream.core.requests import as_request_error
-from zerostream.frontends.page import runs
+from zerostream.frontends.page import form_state, runs
 from zerostream.frontends.page.gpu_call import watched
 from zerostream.frontends.page.refusals import cause
 from zerostream.frontends.page.runs import Message, RunLog
-from zerostream.frontends.page.tab import asset
+from zerostream.frontends.page.tab import Fields, asset
 from zerostream.serving.jobs import Job
 from zerostream.serving.service import BaseService
 
@@ -46,7 +46,7 @@ def component(name: str, verb: str, html: str, script: str, **props: Any) -> gr.
     template = asset("panel.html").replace("<!-- verb -->", escape(verb)).replace("<!-- view -->", html)
     return gr.HTML(
         html_template=template,
-        js_on_load=asset("run.js") + asset("panel.js") + script,
+        js_on_load="".join(map(asset, ("page.js", "run.js", "form.js", "panel.js"))) + script,
         elem_id=name,
         apply_default_css=False,
         name=name,
@@ -54,8 +54,10 @@ def component(name: str, verb: str, html: str, script: str, **props: Any) -> gr.
     )
 
 
-def wire(panel: gr.HTML, inputs: Iterable[Any], service: BaseService, plan: Callable[[Values], Plan]) -> None:
-    store = runs.of_page()
+def wire(panel: gr.HTML, own: Fields, borrowed: Fields, service: BaseService, plan: Callable[[Values], Plan]) -> None:
+    """The inputs, by name. Those that are `borrowed` are another panel's to keep over a reload."""
+    store, inputs = runs.of_page(), {**borrowed, **own}
+    form_state.connect(panel, inputs, own)
 
     def start(values: Values, event: gr.EventData) -> None:
         sent = event._data if isinstance(event._data, Mapping) else {}
@@ -75,7 +77,7 @@ def wire(panel: gr.HTML, inputs: Iterable[Any], service: BaseService, plan: Call
         threading.Thread(target=contextvars.copy_context().run, args=serving, daemon=True).start()
 
     private: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
-    started = panel.submit(start, set(inputs), trigger_mode="multiple", **private)
+    started = panel.submit(start, set(inputs.values()), trigger_mode="multiple", **private)
     tell = f"() => document.querySelector('#{panel.elem_id} .zs-panel').dispatchEvent(new Event('zs-failed'))"
     started.failure(None, js=tell, **private)
 

@@ -33,7 +33,7 @@ def alert(**options: Any) -> gr.HTML:
 def listen(
     event: Callable[..., Any], action: Callable[..., Any], inputs: Any, outputs: Sequence[Any], at: gr.HTML, **more: Any
 ) -> Any:
-    """Run `action` on `event`. If it refuses, the cause shows in `at`, and its outputs stay as they were."""
+    """Run `action` on `event`. If it refuses, the cause shows in `at` until an input changes, and its outputs stay."""
 
     def attempt(*values: Any) -> list[Any]:
         try:
@@ -42,4 +42,6 @@ def listen(
             return [f'<p class="zs-alert" role="alert">{html.escape(cause(error))}</p>', *[gr.skip()] * len(outputs)]
         return ["", *(result if len(outputs) > 1 else [result])]
 
+    if edits := [each.change for each in (inputs if isinstance(inputs, list) else [inputs]) if hasattr(each, "change")]:
+        gr.on(edits, None, None, at, js="() => ''", api_visibility="private", show_progress="hidden")
     return event(attempt, inputs, [at, *outputs], api_visibility="private", show_progress_on=list(outputs), **more)

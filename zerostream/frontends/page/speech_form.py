@@ -11,13 +11,17 @@ import gradio as gr
 from optim.moved import renamed
 from zerostream.frontends.page import refusals
 from zerostream.frontends.page.files import served
-from zerostream.frontends.page.speech_api import VOICE_FILE, recording
+from zerostream.frontends.page.script_view import script_html
+from zerostream.frontends.page.speech_api import VOICE_FILE, recording, uploaded
 from zerostream.frontends.page.tab import Fields, examples
-from zerostream.media.documents import READERS
-from zerostream.media.text import MAX_CHARACTERS, checked_words, read_text
+from zerostream.media.direction import read_cast
+from zerostream.media.documents import READERS, read_document
+from zerostream.media.script import write_script
+from zerostream.media.text import MAX_CHARACTERS
 from zerostream.workloads.speech import transcription
 from zerostream.workloads.speech.cloning.clip import MAX_SECONDS, MIN_SECONDS, read_clip
 from zerostream.workloads.speech.config import CLONE, DESIGN, PRESET
+from zerostream.workloads.speech.parameters import SpeechParameters
 from zerostream.workloads.speech.router import Router
 
 MODES = {PRESET: "Preset", DESIGN: "Design", CLONE: "Clone"}
@@ -27,7 +31,8 @@ PRIVATE: dict[str, Any] = {"api_visibility": "private"}
 FORGET_TRANSCRIPT = """(file, words) => {
   const before = window.zsRecording;
   window.zsRecording = file?.path;
-  return before && before !== file?.path ? "" : words;
+  const putBack = file && window.zsFilled?.reference?.path === file.path && window.zsFilled.reference_text === words;
+  return before && before !== file?.path && !putBack ? "" : words;
 }"""
 """In the browser, so that no press can come between. Words typed ahead of a recording are meant for it, and stay."""
 
@@ -82,12 +87,14 @@ def build(router: Router) -> Fields:
     language = gr.Dropdown(languages, value="auto", label="Language", render=False)
     hint = "A warm, low voice, unhurried"
     described = gr.Textbox(label="Description of the voice", lines=2, placeholder=hint, render=False)
+    file = gr.File(label=f"Or a document: {', '.join(READERS)}", height=64, elem_id="speech-document", render=False)
     # An example resets the inputs that it fills to their first looks, so it is the columns that hide.
     with gr.Column(elem_classes="zs-lead", **start[4]) as preset_examples:
         offered = {label: row for label, row in EXAMPLES.items() if row[1] in presets.config.speakers}
-        examples(offered, [text, speaker, language])
+        examples(offered, [text, speaker, language], clearing=file)
     with gr.Column(elem_classes="zs-lead", **start[5]) as design_examples:
-        examples(DESIGNS, [text, described, language])
+        examples(DESIGNS, [text, described, language], clearing=file)
+    _document(router, file, text)
     with gr.Group(visible=len(models) > 1):
         mode = gr.Radio(modes, label="Voice", **start[0])
         choices = [(name + " · timing only" * (speech.weights == "seeded"), name) for name, speech in models.items()]
@@ -103,9 +110,7 @@ def build(router: Router) -> Fields:
         described.render()
     with gr.Column(**start[7]) as clone_part:
         cloning = _cloning(router, model)
-    opener = gr.UploadButton("Open a text file", size="sm")
-    refusals.listen(opener.upload, _read, opener, [text], refusals.alert())
-    narrating = _narration(text)
+    narrating = _narration(router, text, file, language)
 
     def first_of(chosen: str) -> str:
         return next(label for label, speech in models.items() if speech.config.mode == chosen)
@@ -115,7 +120,7 @@ def build(router: Router) -> Fields:
     mode.input(first_of, mode, model, **quiet)
     model.change(lambda label: [gr.update(**look) for look in looks(label)], model, changing, **quiet)
     fields: Fields = {"model": model, "text": text, "speaker": speaker, "language": language, "instruct": instruct}
-    return {**fields, "description": described, **cloning, **narrating}
+    return {**fields, "description": described, "file": file, **cloning, **narrating}
 
 
 def _cloning(router: Router, model: gr.Dropdown) -> Fields:
@@ -158,26 +163,39 @@ def _cloning(router: Router, model: gr.Dropdown) -> Fields:
     return {"source": source, "reference": reference, "reference_text": words, "voice": voice}
 
 
-def _narration(text: gr.Textbox) -> Fields:
-    with gr.Accordion("Document, pace and cast", open=False):
-        file = gr.File(label=f"A document to read: {', '.join(READERS)}", height=130, elem_id="speech-document")
-        speed = gr.Slider(0.5, 2, 1, step=0.05, label="Pace", info="At the same pitch")
-        about = "A preset voice for the lines that begin with each name."
-        cast = gr.Textbox(label="Cast", lines=2, placeholder="ANNA=serena\nBEN=ryan", info=about)
-        say = gr.Textbox(label="Pronunciations", lines=2, placeholder="Mott=Mot")
+def _document(router: Router, file: gr.File, text: gr.Textbox) -> None:
+    def check(document: str | None) -> dict[str, Any]:
+        """At once, so that one that cannot be read is refused under its own box."""
+        if path := uploaded(document):
+            write_script(read_document(path, router.max_document))
+        return gr.skip()
 
     def set_aside(document: str | None) -> dict[str, Any]:
         return gr.update(interactive=not document, info="The document is read in its place." if document else "")
 
-    file.change(set_aside, file, text, show_progress="hidden", queue=False, **PRIVATE)
-    return {"file": file, "speed": speed, "cast": cast, "say": say}
+    file.render()
+    refusals.listen(file.upload, check, file, [text], refusals.alert(), show_progress="hidden")
+    file.change(set_aside, file, text, show_progress="hidden", queue=False, trigger_mode="always_last", **PRIVATE)
 
 
-def _read(file: str) -> str:
-    """The file goes into the box, so that the user sees what will be said."""
-    text = read_text(recording(file))
-    checked_words(text, "text", MAX_CHARACTERS)
-    return text
+def _narration(router: Router, text: gr.Textbox, file: gr.File, language: gr.Dropdown) -> Fields:
+    with gr.Accordion("Cast, pronunciations and pace", open=False):
+        about = "A preset voice for the lines that begin with each name."
+        cast = gr.Textbox(label="Cast", lines=2, placeholder="ANNA=serena\nBEN=ryan", info=about)
+        say = gr.Textbox(label="Pronunciations", lines=2, placeholder="Mott=Mot")
+        speed = gr.Slider(0.5, 2, 1, step=0.05, label="Pace", info="At the same pitch")
+    show = gr.Button("Preview who says what", size="sm")
+    alert, preview = refusals.alert(), gr.HTML(apply_default_css=False, elem_classes="zs-preview")
+
+    def rehearse(words: str, document: str | None, roles: str, sounds: str, pace: float, language: str) -> str:
+        source = {"file": uploaded(document)} if document else {"text": words}
+        given = SpeechParameters(**source, cast=roles, say=sounds, speed=pace, language=language)
+        return script_html(router.rehearse(given), read_cast(roles))
+
+    inputs: list[Any] = [text, file, cast, say, speed, language]
+    refusals.listen(show.click, rehearse, inputs, [preview], alert)
+    gr.on([each.change for each in inputs], None, None, preview, js="() => ''", show_progress="hidden", **PRIVATE)
+    return {"speed": speed, "cast": cast, "say": say}
 
 
 def _timing_only(cause: str | None) -> str:

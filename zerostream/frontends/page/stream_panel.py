@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import permutations
 from typing import Any
 
 import gradio as gr
 
 from optim import CHOICES
+from zerostream.core.requests import Request
 from zerostream.frontends.page import panel
 from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.runs import Message
@@ -48,16 +50,19 @@ def build(tab: Tab, fields: Fields, gpu: Gpu) -> None:
     switches = _switches(tab)
     gr.HTML(f'<div id="{workload.name}-receipt"></div>', apply_default_css=False)
 
-    def tell(events: Iterator[Any]) -> Iterator[Message]:
+    def tell(request: Request, events: Iterator[Any]) -> Iterator[Message]:
         for message in as_messages(events, tab, tab.page_payload, asdict):
-            yield {**message, "html": receipt_html(message["receipt"])} if message["type"] == "receipt" else message
+            if receipt := message.get("receipt"):
+                message |= {"html": receipt_html(receipt), "settled": tab.settled(request, receipt)}
+            yield message
 
     def plan(values: panel.Values) -> panel.Plan:
         request = tab.request(tab.form_values(fields, values))
         options = panel.switches(name for name, box in switches.items() if values[box])
-        return panel.Plan(service.job(workload.name, request, options), tell, tab.whole_file, tab.steerable(request))
+        job = service.job(workload.name, request, options)
+        return panel.Plan(job, partial(tell, request), tab.whole_file, tab.steerable(request))
 
-    panel.wire(live, [*fields.values(), *switches.values()], service, plan)
+    panel.wire(live, {**fields, **{f"switch {name}": box for name, box in switches.items()}}, {}, service, plan)
 
 
 def _switches(tab: Tab) -> dict[str, gr.Checkbox]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +13,7 @@ from optim import CHOICES, SWITCHES
 from optim.measure.budget import DEFAULT_SECONDS
 from zerostream.compare import Ablate, Ablation, Compare, Comparison, Outputs
 from zerostream.compare.jobs import applicable
+from zerostream.compare.tables import cut_short
 from zerostream.core.events import Status
 from zerostream.core.requests import Request
 from zerostream.frontends.page import panel, views
@@ -53,13 +54,15 @@ def build_compare(tab: Tab, fields: Fields, gpu: Gpu) -> None:
 
     def render(report: Any, outputs: Outputs, values: Values) -> dict[str, str]:
         shown = {"A": tab.show(outputs.a), "B": tab.show(outputs.b)}
+        cut = cut_short(report)
         if not values[blind]:
-            return {"html": views.report_html(report, "Live", views.outputs_html(shown))}
+            return {"html": views.report_html(report, "Live", views.outputs_html(shown, cut))}
         order = ["A", "B"] if secrets.randbits(1) else ["B", "A"]
-        hidden = views.outputs_html({f"Sample {number}": shown[arm] for number, arm in enumerate(order, 1)})
+        hidden = views.outputs_html({f"Sample {number}": shown[arm] for number, arm in enumerate(order, 1)}, cut)
         return {"html": hidden, "withheld": views.reveal_html(order, views.report_html(report, "Live"))}
 
-    _wire("compare", tab, fields, gpu, {a, b, budget, streams, blind, scored}, job, render)
+    controls = {"arm A": a, "arm B": b, "budget": budget, "streams": streams, "blind": blind, "scored": scored}
+    _wire("compare", tab, fields, gpu, controls, job, render)
 
 
 def build_ablate(tab: Tab, fields: Fields, gpu: Gpu) -> None:
@@ -74,7 +77,7 @@ def build_ablate(tab: Tab, fields: Fields, gpu: Gpu) -> None:
     def render(report: Any, *_: Any) -> dict[str, str]:
         return {"html": views.report_html(report, "Live")}
 
-    _wire("ablate", tab, fields, gpu, {switches, budget, streams}, job, render)
+    _wire("ablate", tab, fields, gpu, {"switches": switches, "budget": budget, "streams": streams}, job, render)
 
 
 def _wire(
@@ -82,7 +85,7 @@ def _wire(
     tab: Tab,
     fields: Fields,
     gpu: Gpu,
-    controls: set[Any],
+    controls: Mapping[str, Any],
     make_job: Callable[[Request, Values], Compare | Ablate],
     render: Callable[[Any, Any, Values], dict[str, str]],
 ) -> None:
@@ -100,16 +103,25 @@ def _wire(
                 elif isinstance(event, Outputs):
                     outputs = event
                 elif isinstance(event, Comparison | Ablation):
-                    yield {"type": "report", **render(event, outputs, values)}
+                    settled = {"seed": str(event.context.seed)}
+                    yield {"type": "report", "settled": settled, **render(event, outputs, values)}
 
         return panel.Plan(make_job(tab.request(tab.form_values(fields, values)), values), tell)
 
-    panel.wire(shown, [*fields.values(), *controls], as_service(gpu, {tab.workload.name: tab.workload}), plan)
+    panel.wire(
+        shown,
+        {f"{kind} {name}": control for name, control in controls.items()},
+        fields,
+        as_service(gpu, {tab.workload.name: tab.workload}),
+        plan,
+    )
 
 
 def _switches(tab: Tab, chosen: Sequence[str], **looks: Any) -> gr.CheckboxGroup:
     names = [name for name in (*CHOICES, *tab.workload.extras) if name not in tab.workload.inapplicable]
-    group = gr.CheckboxGroup(names, value=[name for name in names if name in chosen], **looks)
+    # Nothing has been compiled ahead for a user's own model, so a first comparison would only wait.
+    unticked = tab.workload.off_by_default if tab.workload.name == "model" else ()
+    group = gr.CheckboxGroup(names, value=[name for name in names if name in chosen and name not in unticked], **looks)
     group.input(None, group, group, js=ONE_FORMAT, api_visibility="private")
     return group
 

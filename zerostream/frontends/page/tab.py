@@ -81,6 +81,10 @@ class Tab(ABC):
             raise RequestError("The seed must be a whole number, 0 or more, or empty for a random one.")
         return self.workload.request(**{**values, "seed": int(seed) if seed else None})
 
+    def settled(self, request: Any, receipt: Mapping[str, Any]) -> dict[str, Any]:
+        """By name, the values that a run settled for itself. With the form as it was, they repeat it."""
+        return {"seed": str(receipt["seed"])}
+
     def steerable(self, request: Any) -> bool:
         """Whether its caller may send it messages while it runs."""
         return False
@@ -100,14 +104,16 @@ class Tab(ABC):
         }
 
 
-def examples(rows: Mapping[str, list[str]], inputs: list[Any]) -> None:
-    """By label. On a phone they stay with the first input."""
+def examples(rows: Mapping[str, list[str]], inputs: list[Any], clearing: Any = None) -> None:
+    """By label. On a phone they stay with the first input. `clearing` is a file that would be used in their place."""
     if rows:
         with gr.Column(elem_classes="zs-lead"):
             labels = list(rows)
-            gr.Examples(
+            shown = gr.Examples(
                 list(rows.values()), inputs, example_labels=labels, cache_examples=False, api_visibility="private"
             )
+            if clearing is not None:
+                shown.dataset.click(None, None, clearing, js="() => null", api_visibility="private")
 
 
 def asset(name: str) -> str:

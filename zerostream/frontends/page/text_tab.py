@@ -8,6 +8,7 @@ from typing import Any
 
 import gradio as gr
 
+from zerostream.core.errors import RequestError
 from zerostream.frontends.page.tab import Fields, Tab, examples
 from zerostream.workloads.text import Text
 from zerostream.workloads.text.engine import TextChunk
@@ -27,7 +28,7 @@ class TextTab(Tab):
 
     def form(self) -> Fields:
         config = self.workload.config
-        hint = "Ask something. A new prompt goes on with the conversation."
+        hint = "Ask something. Each prompt goes on with the conversation."
         prompt = gr.Textbox(label="Prompt", lines=3, max_lines=8, placeholder=hint)
         examples({label: [example] for label, example in EXAMPLES.items()}, [prompt])
         with gr.Accordion("Sampling and length", open=False):
@@ -43,6 +44,10 @@ class TextTab(Tab):
         """The conversation so far comes from the browser, and the workload checks it as it does any caller's."""
         given, state = super().form_values(fields, values), values.get("state")
         messages = state.get("messages") if isinstance(state, dict) else []
+        if isinstance(state, dict) and state.get("again"):
+            given["prompt"] = state.get("prompt")
+        if not str(given["prompt"] or "").strip():  # the workload would take the messages alone
+            raise RequestError("The prompt is empty.")
         if (system := given.pop("system", None) or "").strip() and isinstance(messages, list):
             messages = [{"role": "system", "content": system}, *messages]
         return {**given, "messages": messages} if messages else given

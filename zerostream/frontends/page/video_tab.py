@@ -99,6 +99,10 @@ class VideoTab(Tab):
         """Steering belongs to the player, so a comparison is never live."""
         return {**super().form_values(fields, values), "live": values.get("state") == "live"}
 
+    def settled(self, request: VideoRequest, receipt: Mapping[str, Any]) -> dict[str, Any]:
+        steered = {"timeline": receipt.get("timeline", "")} if request.live else {}
+        return {**super().settled(request, receipt), **steered}
+
     def steerable(self, request: VideoRequest) -> bool:
         return request.live
 
@@ -107,7 +111,9 @@ class VideoTab(Tab):
 
     def payload(self, chunks: Sequence[VideoChunk]) -> dict[str, Any]:
         fragment = b"".join(chunk.fragment for chunk in chunks)
-        return {"mp4": b64encode(fragment).decode(), "frames": sum(chunk.frames for chunk in chunks)}
+        cue = chunks[-1].steered
+        steered = {"steered": {"prompt": cue.prompt, "cut": cue.cut}} if cue else {}
+        return {"mp4": b64encode(fragment).decode(), "frames": sum(chunk.frames for chunk in chunks), **steered}
 
     def show(self, output: bytes) -> str:
         return f'<video controls loop muted playsinline src="{served_url(output, "video.mp4")}"></video>'
@@ -118,6 +124,8 @@ class VideoTab(Tab):
 
 def steer_video(run: str, prompt: str, cut: bool = False) -> None:
     """Give a live video a new prompt, from its next block on.
+
+    That block's chunk has `steered`. If the video ends first, the receipt's notes say so.
 
     Args:
         run: The id in the first message of /video_stream, called with live=True.

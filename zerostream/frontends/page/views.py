@@ -16,6 +16,7 @@ from zerostream.compare import Ablation, Comparison, charts
 from zerostream.compare.tables import (
     CPU_CAVEAT,
     Table,
+    basis,
     decision,
     duration,
     headline,
@@ -40,9 +41,10 @@ def receipt_html(receipt: Mapping[str, Any]) -> str:
         f"set-up: {setup}"
     )
     remarks = [*(f"{name} was skipped: {why}." for name, why in receipt["skipped"].items()), *receipt["notes"]]
+    timeline = f"<h3>Timeline</h3><pre>{escape(receipt['timeline'])}</pre>" if receipt.get("timeline") else ""
     return (
         f'<section class="zs-card zs-receipt"><h3>Receipt</h3><p>{"".join(chips) or "No switches: the baseline."}</p>'
-        f'<p class="zs-quiet">{escape(facts)}</p>{_list(remarks)}{_folded("JSON", _json(receipt))}</section>'
+        f'<p class="zs-quiet">{escape(facts)}</p>{_list(remarks)}{timeline}{_folded("JSON", _json(receipt))}</section>'
     )
 
 
@@ -58,15 +60,15 @@ def report_html(report: Comparison | Ablation, origin: str, outputs: str = "", u
         body = [_chart(charts.effects, report), main, code, *others]
     return (
         f'<section class="zs-card zs-report"><h2>{escape(headline(report))}</h2>'
-        f'<p class="zs-decision">{escape(decision(report))}</p>'
+        f'<p class="zs-decision">{escape(decision(report))} {escape(basis(report))}</p>'
         f'<p class="zs-quiet"><span class="zs-chip">{escape(origin)}</span>{escape(provenance(report.context))}</p>'
         f"{''.join(body)}{_list(notes(report))}{_downloads(report)}</section>"
     )
 
 
-def outputs_html(shown: Mapping[str, str]) -> str:
+def outputs_html(shown: Mapping[str, str], remarks: Iterable[str] = ()) -> str:
     figures = (f"<figure><figcaption>{escape(label)}</figcaption>{html}</figure>" for label, html in shown.items())
-    return f'<div class="zs-outputs">{"".join(figures)}</div>'
+    return f'<div class="zs-outputs">{"".join(figures)}</div>{_list(remarks)}'
 
 
 def reveal_html(order: Sequence[str], report: str) -> str:

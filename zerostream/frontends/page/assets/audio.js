@@ -63,6 +63,7 @@ function schedule() {
 
 function play() {
   wake();
+  canvas.dispatchEvent(new Event("play"));
   if (finished && queued === total) queued = 0;
   [playing, reserve] = [true, 0];
   schedule();
@@ -116,7 +117,7 @@ function draw() {
   update({ position: position / RATE, total: total / RATE, span: span / RATE, playing, starved });
   drawWave(position, span);
   const said = chunkAt(position)?.words ?? "";
-  if (words.textContent !== said) [words.textContent, words.scrollTop] = [said, 0];
+  if (words.textContent !== said) words.textContent = said;
   if (playing) drawSoon();
 }
 
@@ -153,6 +154,8 @@ async function wav() {
 const update = transport({ toggle: () => (playing ? pause() : play()), seek, file: wav });
 const words = make("p", { className: "zs-words", dir: "auto" });
 part("controls").after(words);
+
+document.addEventListener("play", ({ target }) => target !== canvas && !target.muted && playing && pause(), true);
 
 const output = {
   press: wake, // browsers allow sound only from a gesture, and the first chunk comes long after it

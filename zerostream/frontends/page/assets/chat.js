@@ -1,38 +1,59 @@
-// A conversation, which the browser keeps. A new prompt follows the last reply; the same prompt again replaces it.
+// A conversation, which the browser keeps. Sending adds a turn, and "Answer again" replaces the last reply.
 const reply = part("reply");
 const [thread, turns] = [make("div", { className: "zs-thread" }), make("div", {})];
 reply.before(thread);
 thread.append(turns, reply);
 const text = plainText(reply, thread);
-const restart = make("button", { className: "zs-copy", textContent: "New conversation", disabled: true });
-part("tools").prepend(restart);
-let asked = null; // the messages and the prompt that the reply answers
+const [restart, again] = ["New conversation", "Answer again"].map((textContent) =>
+  make("button", { className: "zs-copy", textContent }),
+);
+part("tools").prepend(restart, again);
+let messages = []; // before the last prompt
+let prompt = null; // the last, which the reply answers
+let repeating = false;
 
-const conversation = () => (asked ? [...asked.messages, { role: "user", content: asked.prompt }] : []);
 const promptBox = () => element.closest(".zs-workspace").querySelector(".zs-form textarea");
+const prompted = () => (prompt === null ? messages : [...messages, { role: "user", content: prompt }]);
+const keep = () => remember("conversation", { messages, prompt, reply: reply.textContent });
 
 function begin(state) {
-  asked = state;
+  ({ messages = [], prompt = null } = state);
   text.reset();
-  restart.disabled = true;
+  if (state.reply) text.add({ text: state.reply });
+  [restart.disabled, again.disabled] = [!prompted().length, prompt === null];
   const turn = ({ role, content }) => make("p", { className: `zs-${role}`, textContent: content, dir: "auto" });
-  turns.replaceChildren(...conversation().map(turn));
+  turns.replaceChildren(...prompted().map(turn));
   thread.scrollTop = thread.scrollHeight;
+  keep();
 }
 
 restart.addEventListener("click", () => {
-  begin(null);
   forget();
+  begin({});
   promptBox().focus();
 });
+again.addEventListener("click", ({ detail }) => {
+  repeating = true;
+  part("start").dispatchEvent(new MouseEvent("click", { detail }));
+  repeating = false;
+});
+window.addEventListener("pagehide", keep);
+begin(remember("conversation") ?? {});
 
 const output = {
   state() {
-    const prompt = promptBox().value;
-    if (!asked || asked.prompt === prompt) return { messages: asked?.messages ?? [], prompt };
-    return { messages: [...conversation(), { role: "assistant", content: reply.textContent }], prompt };
+    if (repeating) return { messages, prompt, again: true };
+    const answered = prompt === null ? [] : [{ role: "assistant", content: reply.textContent }];
+    return { messages: [...prompted(), ...answered], prompt: promptBox().value };
   },
+  press: () => (restart.disabled = false),
   reset: (run) => begin(run.state),
   add: text.add,
-  finish: () => (restart.disabled = false),
+  finish: keep,
+  // Back to just before the prompt was sent.
+  repeat(state) {
+    forget();
+    begin({ messages: state.messages });
+    return { prompt: state.prompt };
+  },
 };

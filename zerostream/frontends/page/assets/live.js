@@ -21,12 +21,13 @@ function clearFigures() {
 // For an output that the user has cleared.
 function forget() {
   clearFigures();
-  remember("run", null);
+  controls.abandon();
 }
 
-panel({
+const controls = panel({
   press: () => output.press?.(),
   state: () => output.state?.(),
+  repeat: (state) => output.repeat?.(state),
   halt: () => output.pause?.(),
   accept: () => (streaming = "Streaming…"),
   reset(run) {
@@ -43,39 +44,19 @@ panel({
     output.add(chunk);
     return chunk.status ?? streaming;
   },
-  receipt({ receipt, html }, run) {
-    run.outcome = receipt.stop_reason === "cancelled" ? "stopped" : "done";
+  receipt({ receipt, html, settled }, run) {
+    const reason = receipt.stop_reason === "cancelled" ? "stopped" : receipt.stop_reason;
+    run.outcome = reason in ENDINGS ? reason : "done";
     showProgress(receipt.steps, receipt.run_ms);
     show("setup", duration(receipt.setup_ms));
     receiptBox().innerHTML = html;
+    receiptBox().querySelector("details").before(controls.repeater(run, settled));
   },
   finish: () => output.finish(),
 });
 
-// The tab's typed text outlasts a reload, and Ctrl+Enter in it presses the main button of the panel in view.
+// Ctrl+Enter in the form presses the main button of the panel in view.
 const workspace = element.closest(".zs-workspace");
-const boxes = () => [...workspace.querySelectorAll(".zs-form textarea")].filter((box) => !box.closest(".zs-transient"));
-const labelOf = (box) => box.closest("label")?.querySelector("[data-testid=block-info]")?.textContent;
-// Gradio may draw a box after this panel, or reset it once drawn, so the text is put back until the visitor acts.
-let typed = remember("typed") ?? {};
-function putBack() {
-  for (const box of boxes()) {
-    if (box.value || !typed[labelOf(box)]) continue;
-    box.value = typed[labelOf(box)];
-    box.dispatchEvent(new Event("input", { bubbles: true }));
-  }
-}
-const restoring = Object.values(typed).some(Boolean) ? setInterval(putBack, 100) : undefined;
-function leaveAlone() {
-  clearInterval(restoring);
-  typed = {};
-}
-putBack();
-for (const type of ["pointerdown", "keydown", "beforeinput"]) workspace.addEventListener(type, leaveAlone, true);
-window.addEventListener("pagehide", () => {
-  const filled = boxes().filter((box) => box.value);
-  remember("typed", { ...typed, ...Object.fromEntries(filled.map((box) => [labelOf(box), box.value])) });
-});
 workspace.querySelector(".zs-form").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();

@@ -3,6 +3,9 @@ const part = (name) => element.querySelector(`.zs-${name}`);
 const ENDINGS = {
   done: "Done.",
   stopped: "Stopped.",
+  max_tokens: "Cut short: it reached the token limit.",
+  max_frames: "Cut short: it reached the frame limit.",
+  runaway_cap: "Cut short: the model did not end its speech, which was stopped at the cap.",
   refused: "Not started.",
   failed: "Failed.",
   abandoned: "The connection was lost for too long, so the run was stopped. What it had made is here.",
@@ -20,12 +23,29 @@ function remember(key, value) {
 }
 
 // `view` has reset(run), finish(), status() and a method for each type of output message, which may return a status.
-// It may have press(), accept(), halt() and state(), whose value goes to the server with the form's.
+// It may have press(), accept(), halt(), state(), whose value goes to the server with the form's, and repeat(state).
 function panel(view) {
   let asked = null; // pressed for, and not yet accepted
   let latest = null; // accepted: the status line is about this one
   let shown = null; // the output is this one's
+  let pressed = null; // the last that was asked for
   let status = part("status").textContent;
+  let judged = {}; // the values that the alert is about. It stays until one of them changes.
+
+  const fill = followForm({
+    onEdit(form) {
+      if (Object.keys(judged).some((name) => JSON.stringify(form[name]) !== JSON.stringify(judged[name]))) alert(null);
+    },
+    onSend(form) {
+      judged = pressed.form = form;
+      if (pressed === shown) keep(pressed);
+    },
+    onLoss(cause, form) {
+      judged = form;
+      alert(cause);
+    },
+  });
+  const keep = ({ id, state, form }) => remember("run", { id, state, form });
 
   function say(text, lost = false) {
     if (!lost) status = text;
@@ -60,7 +80,31 @@ function panel(view) {
     if (run === asked) asked = null;
   }
 
+  // A button that puts back the form of `run`, with the `settled` values, such as the seed that was drawn.
+  function repeater(run, settled) {
+    const button = Object.assign(document.createElement("button"), { className: "zs-copy zs-repeat" });
+    button.textContent = "Fill the form to repeat this";
+    button.addEventListener("click", () => {
+      fill({ ...run.form, ...settled, ...view.repeat?.(run.state) });
+      alert(null);
+      say(`The form is as it was for that run. Press ${part("start").textContent} to repeat it.`);
+      part("start").focus();
+    });
+    return button;
+  }
+
+  // For an output that the user has cleared. Whatever is still on its way belongs to it.
+  function abandon() {
+    for (const run of [asked, latest, shown]) run?.discard();
+    asked = latest = shown = null;
+    remember("run", null);
+    alert(null);
+    say("Ready.");
+    mark();
+  }
+
   function receive(run, message) {
+    if (![asked, latest, shown].includes(run)) return run.discard();
     const speaks = run === latest && !run.stopped;
     if (message.type === "accepted") accept(Object.assign(run, { steerable: message.steerable }));
     else if (message.type === "end") end(run, message);
@@ -71,7 +115,7 @@ function panel(view) {
       if (run !== shown) {
         shown?.discard();
         shown = run;
-        remember("run", { id: run.id, state: run.state });
+        keep(run);
         view.reset(run);
       }
       const text = view[message.type](message, run);
@@ -84,7 +128,7 @@ function panel(view) {
     if (asked && !asked.stopped && !asked.restored) return;
     if (clicks > 1 && latest && !latest.over && !latest.stopped) return; // a double click must not cost quota twice
     asked?.discard();
-    const run = (asked = new RunReader(receive));
+    const run = (asked = pressed = new RunReader(receive));
     run.state = view.state?.();
     view.press?.();
     alert(null);
@@ -95,6 +139,7 @@ function panel(view) {
     } catch {
       return run.end("refused", "The server cannot be reached. Check the connection, and try again.");
     }
+    if (run.over) return;
     if (run.stopped) return run.end("stopped");
     run.follow();
     trigger("submit", { run: run.id, state: run.state });
@@ -120,4 +165,5 @@ function panel(view) {
     asked = Object.assign(new RunReader(receive), remember("run"), { restored: true });
     asked.follow();
   }
+  return { repeater, abandon, alert };
 }

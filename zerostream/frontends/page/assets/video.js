@@ -83,19 +83,55 @@ const [steer, cut] = ["Steer", "Cut"].map((textContent) => make("button", { text
 part("controls").after(steering);
 const allowSteering = (allowed) => [direction, steer, cut].forEach((control) => (control.disabled = !allowed));
 
+const confirmation = make("p", { className: "zs-quiet zs-steered", role: "status" });
+steering.after(confirmation);
+let sent = []; // prompts that the server has taken, and that no block has yet begun with
+const quoted = (prompts) => prompts.map((prompt) => `“${prompt}”`).join(" and ");
+
+steered.checked = Boolean(remember("live"));
+steered.addEventListener("change", () => remember("live", steered.checked));
+direction.addEventListener("input", () => controls.alert(null));
 steering.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const cause = await run.send({ prompt: direction.value, cut: event.submitter === cut });
-  [part("alert").textContent, part("alert").hidden] = [cause ?? "", !cause];
-  if (cause) return;
+  const prompt = direction.value.trim().replace(/\s+/g, " ");
+  sent.push(prompt); // its block may arrive before the answer does
+  confirmation.textContent = `Sending ${quoted([prompt])}…`;
+  const cause = await run.send({ prompt, cut: event.submitter === cut });
+  if (finished) return;
+  controls.alert(cause);
+  if (cause) return void ([sent, confirmation.textContent] = [sent.filter((each) => each !== prompt), ""]);
   direction.value = "";
   if (total - screen.currentTime > 2 * BLOCK) seek(total - BLOCK); // a viewer who is behind would not see it happen
 });
 
+function confirm({ prompt, cut }, start) {
+  const replaced = sent.splice(0, sent.indexOf(prompt) + 1).slice(0, -1);
+  const instead = replaced.length ? `, in place of ${quoted(replaced)}` : "";
+  confirmation.textContent = `${cut ? "Cut" : "Steered"} at ${minutes(start)} to ${quoted([prompt])}${instead}.`;
+}
+
+const enlarge = make("button", { className: "zs-copy zs-enlarge", textContent: "Full screen" });
+part("download").before(enlarge);
+const fullScreen = () => (screen.requestFullscreen ?? screen.webkitEnterFullscreen).call(screen);
+enlarge.hidden = !document.fullscreenEnabled && !screen.webkitEnterFullscreen;
+enlarge.disabled = true;
+enlarge.addEventListener("click", fullScreen);
+screen.addEventListener("loadedmetadata", () => {
+  screen.style.aspectRatio = `${screen.videoWidth} / ${screen.videoHeight}`;
+  screen.classList.toggle("zs-tall", screen.videoHeight >= screen.videoWidth);
+  enlarge.disabled = false;
+});
+// In full screen the browser shows controls of its own.
+for (const type of ["play", "pause"]) {
+  screen.addEventListener(type, () => document.fullscreenElement && (finished || !reserve) && (playing = type === "play"));
+}
+
 const output = {
   state: () => (steered.checked ? "live" : null),
+  repeat: () => remember("live", (steered.checked = false)), // the timeline now has what was steered
   reset(begun) {
     allowSteering(begun.steerable);
+    [sent, confirmation.textContent] = [[], ""];
     URL.revokeObjectURL(screen.src);
     [run, buffer, fragments, total, next, reserve, finished] = [begun, null, [], 0, 0, 0, false];
     playing = props.autoplay && !run.stopped && !run.restored;
@@ -111,7 +147,8 @@ const output = {
     screen.src = URL.createObjectURL(source);
     advance();
   },
-  add({ mp4, frames }) {
+  add({ mp4, frames, steered: taken }) {
+    if (taken) confirm(taken, total);
     fragments.push({ bytes: decode(mp4), start: total });
     total += frames / FPS;
     advance();
@@ -119,6 +156,10 @@ const output = {
   finish() {
     finished = true;
     allowSteering(false);
+    if (sent.length) {
+      controls.alert(`${quoted(sent)} came too late: the video had no block left to begin with it.`);
+      [direction.value, sent, confirmation.textContent] = [sent.at(-1), [], ""];
+    }
     if (!fragments.length) playing = false;
     advance();
   },
