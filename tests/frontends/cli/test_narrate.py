@@ -256,7 +256,9 @@ def test_the_receipt_gives_the_length_of_the_file(speak, flags):
         assert speak("a.wav", *flags)["audio_seconds"] == pytest.approx(len(samples("a.wav")) / 24_000, abs=0.005)
 
 
-@pytest.mark.parametrize("summed", [True, False], ids=["with checksums", "from before them"])
+@pytest.mark.parametrize(
+    "summed", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["with checksums", "from before them"]
+)
 def test_a_take_that_was_zeroed_or_cut_short_is_made_again(speak, summed):
     speak("a.wav")
     whole, frame = Path("a.wav").read_bytes(), takes.FRAME_BYTES

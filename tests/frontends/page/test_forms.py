@@ -122,9 +122,10 @@ def test_one_box_takes_any_document_previews_its_cast_and_gives_way_to_an_exampl
         page.locator("#speech-document").get_by_label("Clear").click()
         expect(part(page, "alert")).to_have_count(0)
 
-    fill(box(page, "Text"), "Kept.")
     attach("large.txt", bytes(26 * 2**20))
     expect(part(page, "alert")).to_contain_text("25")
+    box(page, "Text").fill("Kept.")
+    expect(part(page, "alert")).to_have_count(0)
     attach("a.pdf", b"%PDF")
     expect(part(page, "alert")).to_contain_text("A .pdf file cannot be narrated")
     remove()

@@ -13,9 +13,9 @@ import torch
 
 from optim import Options
 from tests.helpers import ROOT, run, runner_for
+from tests.hub import downloaded
 from tests.optim.accelerator.test_generate import chat_model
 from tests.space.platform import zero_gpu
-from tests.test_examples import downloaded
 from zerostream.compare import report
 from zerostream.workloads.own_model import OwnModel
 

@@ -52,7 +52,7 @@ def test_every_input_outlasts_a_reload_and_a_receipt_puts_back_its_own(page):
     unfold(page, *FOLDED)
     for label, value in typed.items():
         field(page, label).fill(value)
-    field(page, "fp8").uncheck()
+    field(page, "int8").check()
     run(page, "Speak", FRAME_LIMIT)
     sound, seed = downloaded(page, "Download WAV"), receipt_of(page)["seed"]
     click(page, "Video", "tab")
@@ -62,7 +62,7 @@ def test_every_input_outlasts_a_reload_and_a_receipt_puts_back_its_own(page):
     page.reload()
     expect(part(page, "status")).to_have_text(FRAME_LIMIT)
     expect(field(page, "Speaker")).to_have_value("Ryan")
-    expect(field(page, "fp8")).not_to_be_checked()
+    expect(field(page, "int8")).to_be_checked()
     unfold(page, *FOLDED)
     for label, value in typed.items():
         expect(field(page, label)).to_have_value(value)

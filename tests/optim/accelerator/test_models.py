@@ -16,7 +16,7 @@ from optim import Store, Tally
 from optim.accelerator.trial import Trial, attempt
 from optim.measure.fidelity import token_fidelity
 from tests.helpers import ROOT, randomised
-from tests.test_examples import downloaded
+from tests.hub import downloaded
 
 pytestmark = pytest.mark.slow
 TEXT = "translate English to German: The old lighthouse keeper climbed the stairs every evening."

@@ -14,10 +14,10 @@ import optim
 from optim import Store
 from optim.quantisation.base import QuantisedLinear
 from tests.helpers import relative_error
+from tests.hub import downloaded
 from tests.optim.accelerator import pipes
 from tests.optim.accelerator.pipes import FAMILIES, draw, lora
 from tests.optim.accelerator.test_stock import bert, tallied
-from tests.test_examples import downloaded
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 

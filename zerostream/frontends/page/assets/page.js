@@ -19,28 +19,29 @@ function watchPage() {
   };
   document.addEventListener("play", hush, true);
 
-  // Gradio refuses an upload in a toast, which fades. The cause is put under the box, until that is tried again.
-  const causes = new WeakMap();
+  // Gradio refuses an upload in a toast, which fades. The cause is put under the box, until a control in its tab is used.
+  const cause = Object.assign(document.createElement("p"), { className: "zs-alert", role: "alert" });
+  const seen = new WeakSet();
+  const isNew = (toast) => !seen.has(toast) && seen.add(toast);
   let tried = null;
   const toasts = new MutationObserver(() => {
     const toast = [...document.querySelectorAll(".toast-message-text:is(.error, .warning)")].find(isNew);
     if (!toast || !tried) return;
-    const cause = Object.assign(document.createElement("p"), { className: "zs-alert", role: "alert" });
     cause.textContent = toast.textContent.trim();
-    causes.get(tried)?.remove();
-    causes.set(tried, cause);
     tried.after(cause);
   });
-  const seen = new WeakSet();
-  const isNew = (toast) => !seen.has(toast) && seen.add(toast);
   function trying({ type, target }) {
     if (type === "change" && target.type !== "file") return;
     tried = target.closest(".block, .row");
-    causes.get(tried)?.remove();
+    cause.remove();
     document.querySelectorAll(".toast-message-text").forEach(isNew);
     for (const list of document.querySelectorAll(".toast-wrap")) toasts.observe(list, { childList: true, subtree: true });
   }
+  function movingOn({ target }) {
+    if (target.closest("button, input, textarea") && cause.closest(".tabitem")?.contains(target)) cause.remove();
+  }
   for (const type of ["change", "drop"]) document.addEventListener(type, trying, true);
+  for (const type of ["click", "input"]) document.addEventListener(type, movingOn, true);
   for (const type of ["pointerdown", "keydown"]) document.addEventListener(type, () => toasts.disconnect(), true);
 }
 if (!window.zsWatched) watchPage();
