@@ -6,12 +6,13 @@ import math
 import re
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from optim.clone import M
-from zerostream.weights.checkpoints import fill, renamed
+from zerostream.weights.checkpoints import Layout, fill, renamed
 
 SEEDED_MODELS = ("seeded", "seeded-1.7b", "seeded-tiny")
 
@@ -31,6 +32,13 @@ def tensor(name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat1
         # Convolutions follow one another with no norm between, so they get less than unit gain.
         values *= (1.0 if len(shape) == 2 else 0.6) / math.sqrt(math.prod(shape[1:]))
     return values.to(dtype)
+
+
+def on_host(module: M, layout: Layout) -> M:
+    """Fill a module built on the meta device. torch draws a tensor on one core, so several are drawn at once."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        drawn = {name: pool.submit(tensor, name, shape) for each in layout.values() for name, shape in each.items()}
+        return fill(module, layout, lambda name, shape: drawn.pop(name).result())
 
 
 def on_device(

@@ -9,7 +9,7 @@ import torch
 
 from zerostream.core.errors import CheckpointError
 from zerostream.weights import generation, seeded
-from zerostream.weights.checkpoints import Weights, fill, read_json, reading
+from zerostream.weights.checkpoints import Weights, read_json, reading
 from zerostream.weights.hub import Source
 from zerostream.workloads.speech.cloning.code_encoder import CodeEncoder
 from zerostream.workloads.speech.cloning.speaker_encoder import SpeakerEncoder
@@ -70,7 +70,7 @@ def load_networks(config: SpeechConfig, source: Source | None, codecs: Codecs) -
     clones = config.mode == CLONE
     if source is None:
         for module in (model, speaker) if clones else (model,):
-            fill(module, module.checkpoint_layout(), seeded.tensor)
+            seeded.on_host(module, module.checkpoint_layout())
         shared, random = codecs.get(config, None), True
     else:
         pinned = source.revision is not None and REVISIONS.get(source.name) == source.revision
