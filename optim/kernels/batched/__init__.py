@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 DRAW = np.dtype(
@@ -21,11 +22,22 @@ DRAW = np.dtype(
         ("forced", "i8"),
         ("row", "i4"),
         ("slot", "i4"),
+        ("counts", "i8"),
+        ("allowed", "i8"),
+        ("presence_penalty", "f4"),
+        ("frequency_penalty", "f4"),
+        ("min_p", "f4"),
+        ("padding", "i4"),
     ]
 )
-"""How one row is sampled, as eight int64. `settings` are those of `Sampling`. The noise follows from `key` and `step`.
-The rest are addresses, or 0: `seen` (bool [V]) and `bias` (float32 [V]) bear on a step's first draw, and `forced`
-(int64, one for each draw) is taken in place of the draws. `row` and `slot` are the caller's own."""
+"""How one row is sampled, as twelve int64. `settings` are those of `Sampling`. The noise follows from `key` and `step`.
+`row` and `slot` are the caller's own. These are addresses, or 0, and bear on a step's first draw: `seen` (bool [V]),
+`bias` (float32 [V]), `counts` (int32 [V], for the two penalties) and `allowed` (int32, a bit for each token). `forced`
+(the address of an int64 for each draw) is taken in place of the draws."""
+
+PAGE = 64
+"""Positions."""
+MAX_SPANS = 16
 
 MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 """The constants of SplitMix64, which gives any element of a random sequence without those before it."""
@@ -39,6 +51,27 @@ class Page(NamedTuple):
     kv_heads: int
     positions: int
     head_dim: int
+
+
+class Reads(NamedTuple):
+    """The rows of a step, whose caches are tables of pages' addresses. An entry of zeros is padding."""
+
+    shares: Tensor
+    """int64 [any, 6], for rows that take a single step, which come first: the table's address, the position, the row,
+    the pages in a span, and `way` of `ways`. A row has an entry for each way, which reads every `ways`th span."""
+    tiles: Tensor
+    """int64 [any, 4], for rows of prompts within one page: the table's address, the first position and row, and the
+    number of rows."""
+    arrivals: Tensor
+    """int32 [rows, kv_heads], all zeros, and left so."""
+
+
+class ScaledRows(NamedTuple):
+    """Activations in E4M3 [rows, K], which stand for `values * scale[:, None]` in `dtype`."""
+
+    values: Tensor
+    scale: Tensor
+    dtype: torch.dtype
 
 
 class Chunks(NamedTuple):

@@ -5,10 +5,23 @@ from torch import Tensor
 
 from optim.kernels.batched.attention import attend
 from optim.kernels.batched.codec import attend_window, carry, convolve, depthwise_norm
-from optim.kernels.batched.matmul import add_norm, matmul
+from optim.kernels.batched.matmul import add_norm, matmul, quantise
+from optim.kernels.batched.paged import attend_pages
 from optim.kernels.batched.sampler import sample
 
-__all__ = ["add_norm", "attend", "attend_window", "carry", "convolve", "depthwise_norm", "matmul", "sample", "swiglu"]
+__all__ = [
+    "add_norm",
+    "attend",
+    "attend_pages",
+    "attend_window",
+    "carry",
+    "convolve",
+    "depthwise_norm",
+    "matmul",
+    "quantise",
+    "sample",
+    "swiglu",
+]
 
 
 def swiglu(x: Tensor) -> Tensor:

@@ -1,22 +1,28 @@
 """A linear layer for many rows, and the residual add and norm that follow one.
 
 Each sum runs over K in one order, whatever the tile. Where K is split between programs, the split follows from the
-weight's shape alone, and the next kernel adds the parts. Sizes are arguments, so that a cold worker compiles little.
+weight's shape alone, and the next kernel adds the parts. With many rows, one program makes the same parts and adds them
+in the same order. Sizes are arguments, so that a cold worker compiles little.
 """
 
 from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from optim.kernels.batched import ScaledRows
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 PROGRAMS = 128
 """K is split until one tile of rows keeps about this many multiprocessors busy."""
-PREFETCHED = 4 * 2**20
-"""A weight of up to this many values is fetched while the kernel ahead still runs. With a larger one, that loses."""
+FEW_ROWS, FETCHED_AHEAD, PIECE = 32, 16 * 2**20, tl.constexpr(4096)
+"""With few rows, memory would idle between products. So each fetches this much of the next one's weight into the L2
+cache, in pieces of this size."""
 
 # Four weights become BF16 by moving their bits, as the GPU's own conversions are slower.
 # An int8 is 128 plus its low seven bits, less 128, or less 256 if its sign is set.
@@ -43,6 +49,16 @@ def prefetch(Lines):
 
 
 @triton.jit
+def prefetch_bytes(Start, count: tl.constexpr):
+    # Every thread runs this, and one of them must ask.
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r", [Start, count], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def to_bfloat16(weight):
     assembly: tl.constexpr = FROM_INT8 if weight.dtype == tl.int8 else FROM_E4M3
     return tl.inline_asm_elementwise(assembly, "=r,=r,r", [weight.to(tl.int8, bitcast=True)], tl.bfloat16, True, 4)
@@ -57,11 +73,32 @@ def sum_parts(Parts, inside, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["count", "ahead"])
+@triton.jit
+def product(Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLOCK_K: tl.constexpr):
+    WIDENED: tl.constexpr = Weights.dtype.element_ty != Inputs.dtype.element_ty
+    y = tl.zeros((Weights.shape[0], Inputs.shape[1]), tl.float32)
+    for start in range(0, span, BLOCK_K):
+        inner = start + tl.arange(0, BLOCK_K)
+        if EVEN:
+            weight, x = tl.load(Weights + inner[None, :]), tl.load(Inputs + inner[:, None])
+        else:
+            weight = tl.load(Weights + inner[None, :], inner[None, :] < span, 0.0)
+            x = tl.load(Inputs + inner[:, None], inner[:, None] < span, 0.0)
+        if WIDENED and x.dtype == tl.bfloat16:
+            weight = to_bfloat16(weight)
+        y = tl.dot(weight.to(x.dtype), x, y, input_precision="ieee")
+        if WIDENED and PTX:
+            # Using the sum makes the loop wait for it. Otherwise Triton overwrites the registers that hold the widened
+            # weights while the matrix units may still be reading them, which now and then gives a NaN.
+            y = tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
+    return y
+
+
+@triton.jit(do_not_specialize=["count", "ahead", "folds"])
 def chained_matmul(
-    X, Weight, Scale, Bias, Y, count, ahead, n, k, span, width,
-    SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr, PTX: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    X, RowScale, Weight, Scale, Bias, Y, Following, count, ahead, folds, n, k, span, width,
+    SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, FOLDED: tl.constexpr, EVEN: tl.constexpr,
+    PTX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     # The weights are the left operand: the matrix units want 64 rows of that one, and can take it from registers.
     tile, split = tl.program_id(1), tl.program_id(2)
@@ -72,30 +109,23 @@ def chained_matmul(
     Weights = Weight + columns.to(tl.int64)[:, None] * k + split * span
     if PTX:
         LINE: tl.constexpr = 1024 // Weight.dtype.element_ty.primitive_bitwidth
-        if (tl.program_id(0) == 0) & (ahead != 0):
-            for start in range(0, tl.minimum(span, 16 * LINE), 2 * LINE):
-                prefetch(Weights + tl.minimum(start + tl.arange(0, 2) * LINE, span - 1)[None, :])
+        if tl.program_id(0) == 0:
+            prefetch(Weights + tl.minimum(tl.arange(0, 2) * LINE, span - 1)[None, :])
+    if CHAINED:
+        for piece in range(split * tl.num_programs(1) + tile, ahead, tl.num_programs(1) * tl.num_programs(2)):
+            prefetch_bytes(Following.to(tl.pointer_type(tl.int8)) + piece * PIECE, PIECE)
     scale = tl.load(Scale + columns)[:, None] if SCALED else 1.0
     bias = tl.load(Bias + columns, split == 0, 0.0).to(tl.float32)[:, None] if BIASED else 0.0
 
     rows = wait_for_producer(CHAINED) + tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    Inputs = X + tl.minimum(rows, count - 1)[None, :] * k + split * span
-    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for start in range(0, span, BLOCK_K):
-        inner = start + tl.arange(0, BLOCK_K)
-        if EVEN:
-            weight, x = tl.load(Weights + inner[None, :]), tl.load(Inputs + inner[:, None])
-        else:
-            weight = tl.load(Weights + inner[None, :], inner[None, :] < span, 0.0)
-            x = tl.load(Inputs + inner[:, None], inner[:, None] < span, 0.0)
-        if SCALED and x.dtype == tl.bfloat16:
-            weight = to_bfloat16(weight)
-        y = tl.dot(weight.to(x.dtype), x, y, input_precision="ieee")
-        if SCALED and PTX:
-            # Using the sum makes the loop wait for it. Otherwise Triton overwrites the registers that hold the widened
-            # weights while the matrix units may still be reading them, which now and then gives a NaN.
-            y = tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
-    y = tl.trans(y * scale + bias)
+    read = tl.minimum(rows, count - 1)[None, :]
+    Inputs = X + read * k + split * span
+    row_scale = tl.load(RowScale + read) if X.dtype.element_ty == tl.float8e4nv else 1.0
+    y = product(Weights, Inputs, span, EVEN, PTX, BLOCK_K) * scale * row_scale + bias
+    if FOLDED:
+        for fold in range(1, folds):
+            y += product(Weights + fold * span, Inputs + fold * span, span, EVEN, PTX, BLOCK_K) * scale * row_scale
+    y = tl.trans(y)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N // 2, 2)))
         halves = tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
@@ -107,8 +137,17 @@ def chained_matmul(
 
 
 @triton.jit
+def store_row(Y, Scale, row, columns, y, K: tl.constexpr):
+    if Y.dtype.element_ty == tl.float8e4nv:
+        scale = tl.maximum(tl.max(tl.abs(y)), 1e-20) / 448
+        tl.store(Scale + row, scale)
+        y /= scale
+    tl.store(Y + row * K + columns, y, columns < K)
+
+
+@triton.jit
 def chained_add_norm_rows(
-    Residual, Parts, Weight, Total, Y,
+    Residual, Parts, Weight, Total, Y, Scale,
     K: tl.constexpr, SPLITS: tl.constexpr, EPS: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK_K)
@@ -119,55 +158,117 @@ def chained_add_norm_rows(
     if SPLITS > 0:
         x += sum_parts(Parts + row * SPLITS * K + columns, inside, K, SPLITS)
         tl.store(Total + row * K + columns, x, inside)
-    tl.store(Y + row * K + columns, x * tl.rsqrt(tl.sum(x * x) / K + EPS) * weight, inside)
+    store_row(Y, Scale, row, columns, x * tl.rsqrt(tl.sum(x * x) / K + EPS) * weight, K)
 
 
-def splits_of(outputs: int, inputs: int) -> int:
+@triton.jit
+def chained_quantise_rows(X, Y, Scale, K: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr):
+    row, columns = wait_for_producer(CHAINED) + tl.program_id(0), tl.arange(0, BLOCK_K)
+    store_row(Y, Scale, row, columns, tl.load(X + row * K + columns, columns < K, 0.0).to(tl.float32), K)
+
+
+def splits_of(outputs: int, inputs: int, programs: int = PROGRAMS) -> int:
     splits = 1
-    while 2 * splits * outputs <= 64 * PROGRAMS and inputs % (256 * splits) == 0:
+    while 2 * splits * outputs <= 64 * programs and inputs % (256 * splits) == 0:
         splits *= 2
     return splits
 
 
-def tile(rows: int, span: int, x: Tensor, weight: Tensor) -> tuple[int, int, int, int, int]:
-    """Rows, outputs, inputs, warps and stages. A fixed rule, as autotuning would be paid by every cold worker.
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    folded: bool = False
+    """One program makes all of a sum's parts, and adds them."""
 
-    No tile needs 100 KB of shared memory.
-    """
+
+def tile(rows: int, splits: int, x: Tensor, weight: Tensor) -> Tile:
+    """A fixed rule, fitted to timings on an H100, as autotuning would be paid by every cold worker."""
+    outputs, span, least = len(weight), weight.shape[1] // splits, min(64, max(16, power_of_two(rows)))
+
+    def waves(block_rows: int, block_outputs: int) -> float:
+        return -(-rows // block_rows) * -(-outputs // block_outputs) * splits / PROGRAMS
+
     if x.element_size() == 4:
-        return 16, 64, 32, 4, 2
-    if rows > 256 and weight.numel() >= 12 * 2**20:
-        return 128, 128, 64, 8, 5 - weight.element_size()
+        return Tile(16, 64, 32, 4, 2, rows > 256)
+    if x.element_size() == 1:
+        if rows % 256 == 0 and splits == 1 and (waves(256, 128) >= 3 or 0.7 < waves(256, 128) <= 1):
+            return Tile(256, 128, 128, 8, 4)
+        if rows % 128 == 0 and (count := waves(128, 128) / splits) > 0.7:
+            return Tile(128, 128, 128, 4, 3) if 1 < count <= 1.5 and splits == 1 else Tile(128, 128, 128, 8, 5, True)
+        if rows % 128 == 0 and (count := waves(128, 64)) > 0.7:
+            return Tile(128, 64, 128, 4, 6 if count <= 1 else 4, count >= splits)
+        if (count := waves(least, 64)) <= 1 or rows <= 16:
+            return Tile(least, 64, 256, 4, 5)
+        return Tile(least, 64, 128, 4, 6 if count <= 2 else 4)
+    if rows % 256 == 0 and waves(256, 128) >= 3:
+        return Tile(256, 128, 64, 8, 4)
     if rows > 64 and rows != 192:
-        return 128, 64, 64, 4, 4
-    return min(64, max(16, power_of_two(rows))), 64, 64 if span % 128 else 128, 4, 3 if rows > 32 else 4
+        deep, count = waves(128, 64) <= 1 and span >= 1024, waves(128, 64) / splits
+        return Tile(128, 64, 128 if deep else 64, 4, 4, count % 2 == 0 or (count >= 1.5 and span <= 1024))
+    if span % 256 == 0 and span >= 1024 and (waves(64, 64) <= 1 if rows > 32 else span >= 4096):
+        return Tile(least, 64, 256, 4, 3 if rows > 32 else 4)
+    return Tile(least, 64, 64 if span % 128 else 128, 4, 3 if rows > 32 else 4)
 
 
 def matmul(
-    x: Tensor, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None,
-    *, gated: bool = False, parts: bool = False,
+    x: Tensor | ScaledRows, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None,
+    *, gated: bool = False, parts: bool = False, tiles: Tensor | None = None, following: Tensor | None = None,
 ) -> Tensor:
-    rows, (outputs, inputs) = len(x), weight.shape
-    splits = splits_of(outputs, inputs) if parts else 1
-    y = x.new_empty(rows, splits, outputs, dtype=torch.float32) if parts else x.new_empty(rows, outputs >> gated)
-    block_m, block_n, block_k, warps, stages = tile(rows, inputs // splits, x, weight)
+    x, row_scale, dtype = x if isinstance(x, ScaledRows) else (x, x, x.dtype)
+    rows, (outputs, inputs), narrow = len(x), weight.shape, x.element_size() == 1
+    splits = splits_of(outputs, inputs, PROGRAMS >> narrow) if parts else 1
+    block, span = tile(rows, splits, x, weight), inputs // splits
+    if parts and (splits > 1 or not narrow):
+        dtype = torch.float32
+    folds, splits = (splits, 1) if block.folded else (1, splits)
+    y = x.new_empty((rows, splits, outputs) if parts else (rows, outputs >> gated), dtype=dtype)
+    grid = (-(-rows // block.rows), -(-outputs // block.outputs), splits)
+    ahead = 0 if following is None or rows > FEW_ROWS else min(following.nbytes, FETCHED_AHEAD)
+    stage = block.inputs * (block.rows * x.element_size() + block.outputs * weight.element_size())
     launch(
-        chained_matmul, (-(-rows // block_m), -(-outputs // block_n), splits),
-        x, weight, *(x if part is None else part for part in (scale, bias)), y,
-        rows, int(weight.numel() <= PREFETCHED), outputs, inputs, inputs // splits, y.stride(0),
-        SCALED=scale is not None, BIASED=bias is not None, GATED=gated, EVEN=inputs // splits % block_k == 0,
-        PTX=x.is_cuda, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=warps, num_stages=stages,
+        chained_matmul, grid,
+        x, row_scale, weight, *(x if part is None else part for part in (scale, bias)), y,
+        weight if following is None else following, rows, ahead // PIECE.value, folds, outputs, inputs, span,
+        y.stride(0),
+        SCALED=scale is not None, BIASED=bias is not None, GATED=gated, FOLDED=folds > 1, EVEN=span % block.inputs == 0,
+        PTX=x.is_cuda, BLOCK_M=block.rows, BLOCK_N=block.outputs, BLOCK_K=block.inputs,
+        num_warps=block.warps, num_stages=min(block.stages, shared_bytes(x.device) // stage),
         enable_fp_fusion=False,  # or the compiler might contract a product and a sum under one tile and not another
     )
     return y
 
 
-def add_norm(parts: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    (rows, width), y = residual.shape, torch.empty_like(residual, dtype=weight.dtype)
-    total = residual if parts is None else torch.empty_like(residual)
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that a program may have. Off a GPU, that of the smallest card."""
+    if device.type != "cuda":
+        return 99 * 1024
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+def _scaled_like(x: Tensor, dtype: torch.dtype) -> ScaledRows:
+    return ScaledRows(torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(len(x), dtype=torch.float32), dtype)
+
+
+def add_norm(
+    parts: Tensor | None, residual: Tensor, weight: Tensor, eps: float, *, quantised: bool = False
+) -> tuple[Tensor | ScaledRows, Tensor]:
+    y = _scaled_like(residual, weight.dtype) if quantised else torch.empty_like(residual, dtype=weight.dtype)
+    (rows, width), total = residual.shape, residual if parts is None else torch.empty_like(residual)
     launch(
-        chained_add_norm_rows, (rows,), residual, residual if parts is None else parts, weight, total, y,
-        K=width, SPLITS=0 if parts is None else parts.shape[1], EPS=eps, BLOCK_K=power_of_two(width), num_warps=8,
+        chained_add_norm_rows, (rows,), residual, residual if parts is None else parts, weight, total,
+        *(y[:2] if isinstance(y, ScaledRows) else (y, y)),
+        K=width, SPLITS=0 if parts is None else parts.shape[1], EPS=eps, BLOCK_K=power_of_two(width),
+        num_warps=8, enable_fp_fusion=False,
     )
     return y, total
+
+
+def quantise(x: Tensor) -> ScaledRows:
+    y, (rows, width) = _scaled_like(x, x.dtype), x.shape
+    launch(chained_quantise_rows, (rows,), x, *y[:2], K=width, BLOCK_K=power_of_two(width), num_warps=8)
+    return y
 # fmt: on

@@ -1,6 +1,6 @@
 """What each kernel computes, in plain torch. The CPU runs these, and the tests hold the kernels to them.
 
-They take a row or a chunk at a time, since a CPU's products and vector functions round by the size of their input.
+They take a row, a page or a chunk at a time, since a CPU's products and vector functions round by their input's size.
 """
 
 from __future__ import annotations
@@ -8,12 +8,13 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from optim.kernels.batched import MIX, Chunks, Page
+from optim.kernels.batched import MIX, PAGE, Chunks, Page, Reads, ScaledRows
 from optim.kernels.codec import reference as causal
 from optim.layers import rope, sampling
 
@@ -28,25 +29,48 @@ def _rows(x: Tensor) -> Iterator[Tensor]:
     return (row.clone() for row in x.split(1))
 
 
+def _tiles(tiles: Tensor) -> Iterator[tuple[int, int, slice, slice]]:
+    """For each: its table, its page's index there, its rows, and their slots in that page."""
+    for table, position, row, count in tiles.tolist():
+        if count:
+            index, slot = divmod(position, PAGE)
+            yield table, index, slice(row, row + count), slice(slot, slot + count)
+
+
 def matmul(
-    x: Tensor,
+    x: Tensor | ScaledRows,
     weight: Tensor,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
     *,
     gated: bool = False,
     parts: bool = False,
+    tiles: Tensor | None = None,
+    following: Tensor | None = None,
 ) -> Tensor:
     """`x` [rows, K] through `weight` [N, K], which if it has 8 bits has a `scale` [N]. `gated` adds `swiglu`.
 
-    With `parts`, the result is float32 [rows, any number, N], and is left for its reader to sum.
+    With `parts`, the result is [rows, any number, N], and is left for its reader to sum. The last two are hints.
+    A CPU takes the rows of `tiles`, as `Reads` has them, a page at a time, each in the place that its position gives
+    it. A GPU may start to fetch `following`, the next product's weight.
     """
+    x, dtype = (x.values.float() * x.scale[:, None], x.dtype) if isinstance(x, ScaledRows) else (x, x.dtype)
     if scale is not None:
         if weight.dtype != torch.int8:  # a CPU casts FP8 slowly. Shifted into a float16, it is exactly itself / 256
             weight, scale = (weight.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16), 256 * scale
         weight, bias = weight.float() * scale[:, None], None if bias is None else bias.float()
-    y = torch.cat([F.linear(row.to(weight.dtype), weight, bias) for row in _rows(x)])
-    return y.float()[:, None] if parts else (swiglu(y) if gated else y).to(x.dtype)
+    x, y, alone = x.to(weight.dtype), weight.new_empty(len(x), len(weight)), set(range(len(x)))
+    for _, _, rows, slots in () if tiles is None else _tiles(tiles):
+        y[rows] = F.linear(F.pad(x[rows], (0, 0, slots.start, PAGE - slots.stop)).clone(), weight, bias)[slots]
+        alone -= set(range(rows.start, rows.stop))
+    for row in alone:
+        y[row] = F.linear(x[row : row + 1].clone(), weight, bias)
+    return y.float()[:, None] if parts else (swiglu(y) if gated else y).to(dtype)
+
+
+def quantise(x: Tensor) -> ScaledRows:
+    scale = x.abs().amax(1).float().clamp_min(1e-20) / torch.finfo(torch.float8_e4m3fn).max
+    return ScaledRows((x / scale[:, None]).to(torch.float8_e4m3fn), scale, x.dtype)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -54,11 +78,14 @@ def swiglu(x: Tensor) -> Tensor:
     return torch.cat([F.silu(gate) * up for gate, up in (row.chunk(2, dim=-1) for row in _rows(x))])
 
 
-def add_norm(parts: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    parts: Tensor | None, residual: Tensor, weight: Tensor, eps: float, *, quantised: bool = False
+) -> tuple[Tensor | ScaledRows, Tensor]:
     """The RMSNorm of `residual` plus `parts`, in the type of `weight`, and that sum itself."""
     total = residual.float() if parts is None else residual + parts.sum(1)
     normed = torch.cat([F.rms_norm(row, row.shape[1:], eps=eps) for row in _rows(total)])
-    return (normed * weight).to(weight.dtype), total.to(residual.dtype)
+    y = normed * weight
+    return quantise(y)._replace(dtype=weight.dtype) if quantised else y.to(weight.dtype), total.to(residual.dtype)
 
 
 def attend(
@@ -79,21 +106,72 @@ def attend(
     Each row has the address of a cache, and a position in it. A row at position -1 is padding, and its result is
     undefined. If `packed`, a stream may have several rows, in order, as its prompt has.
     """
-    kv_heads, size = page.kv_heads, page.head_dim
-    y = cos.new_zeros(len(qkv), qkv.shape[2] - 2 * kv_heads * size)
+    y = cos.new_zeros(len(qkv), qkv.shape[2] - 2 * page.kv_heads * page.head_dim)
     for row, (address, position) in enumerate(zip(caches.tolist(), positions.tolist(), strict=True)):
-        if position < 0:
-            continue
-        heads = qkv[row].float().sum(0).view(-1, size)
-        query, key, value = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
-        if norms is not None:
-            query, key = (F.rms_norm(x, (size,), w.float(), eps) for x, w in zip((query, key), norms, strict=True))
-        query, key = (rope.rotate(x, cos[position], sin[position]) for x in (query, key))
-        pages = _at(address, cos.dtype, position // page.positions + 1, *page)[:, layer]
-        pages[-1, :, :, position % page.positions] = torch.stack((key, value))
-        keys, values = pages.movedim(0, 2).flatten(2, 3)[:, :, : position + 1].float()
-        y[row] = ((query.view(kv_heads, -1, size) * size**-0.5 @ keys.mT).softmax(-1) @ values).flatten()
+        if position >= 0:
+            query, new = _rotary(qkv[row : row + 1], page, cos[position], sin[position], norms, eps)
+            pages = _at(address, cos.dtype, position // page.positions + 1, *page)[:, layer]
+            pages[-1, :, :, position % page.positions] = new[:, :, 0]
+            y[row] = _attend_row(query, pages.movedim(0, 2).flatten(2, 3)[:, :, : position + 1])
     return y
+
+
+def attend_pages(
+    qkv: Tensor,
+    reads: Reads,
+    page: Page,
+    layer: int,
+    cos: Tensor,
+    sin: Tensor,
+    norms: tuple[Tensor, Tensor] | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """`attend`, for caches that are tables of pages. A tile may read what another tile of the same call writes."""
+    y = cos.new_zeros(len(qkv), qkv.shape[2] - 2 * page.kv_heads * page.head_dim)
+
+    @cache
+    def held(address: int) -> Tensor:
+        return _at(address, cos.dtype, *page)[layer]
+
+    def pages_to(table: int, index: int) -> list[Tensor]:
+        return [held(address) for address in _at(table, torch.int64, index + 1).tolist()]
+
+    for table, position, row, _, way, ways in reads.shares.tolist():
+        if ways and not way:
+            query, new = _rotary(qkv[row : row + 1], page, cos[position], sin[position], norms, eps)
+            pages = pages_to(table, position // PAGE)
+            pages[-1][:, :, position % PAGE] = new[:, :, 0]
+            y[row] = _attend_row(query, torch.cat(pages, 2)[:, :, : position + 1])
+    queries = []
+    for table, index, rows, slots in _tiles(reads.tiles):
+        at = (index * PAGE + torch.arange(PAGE)).clamp_max(len(cos) - 1)
+        padded = F.pad(qkv[rows], (0, 0, 0, 0, slots.start, PAGE - slots.stop))
+        query, new = _rotary(padded, page, cos[at], sin[at], norms, eps)
+        pages_to(table, index)[-1][:, :, slots] = new[:, :, slots]
+        queries.append(query)
+    for (table, index, rows, slots), query in zip(_tiles(reads.tiles), queries, strict=True):
+        both = torch.cat(pages_to(table, index), 2).float()
+        both[:, :, index * PAGE + slots.stop :] = 0
+        later = torch.full((PAGE, (index + 1) * PAGE), -torch.inf).triu_(index * PAGE + 1)
+        mixed = F.scaled_dot_product_attention(query[None], both[:1], both[1:], later, enable_gqa=True)
+        y[rows] = mixed[0, :, slots].transpose(0, 1).flatten(1)
+    return y
+
+
+def _rotary(
+    qkv: Tensor, page: Page, cos: Tensor, sin: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The queries [heads, rows, D], and the keys and values [2, kv_heads, rows, D]."""
+    heads = qkv.float().sum(1).view(len(qkv), -1, page.head_dim).transpose(0, 1)
+    query, key, value = heads.split([len(heads) - 2 * page.kv_heads, page.kv_heads, page.kv_heads])
+    if norms is not None:
+        query, key = (F.rms_norm(x, x.shape[2:], w.float(), eps) for x, w in zip((query, key), norms, strict=True))
+    return rope.rotate(query, cos, sin), torch.stack((rope.rotate(key, cos, sin), value))
+
+
+def _attend_row(query: Tensor, held: Tensor) -> Tensor:
+    (keys, values), size = held.float(), query.shape[2]
+    return ((query.reshape(len(keys), -1, size) * size**-0.5 @ keys.mT).softmax(-1) @ values).flatten()
 
 
 def noise(key: int, step: int, draw: int, vocabulary: int) -> Tensor:
@@ -106,20 +184,32 @@ def noise(key: int, step: int, draw: int, vocabulary: int) -> Tensor:
 
 
 def sample(logits: Tensor, draws: Tensor, draw: int = 0) -> Tensor:
-    """A token [rows] from `logits` [rows, V], by each row's `DRAW` in `draws` [rows, 8].
+    """A token [rows] from `logits` [rows, V], by each row's `DRAW` in `draws` [rows, 12].
 
-    `draw` counts the draws within a step. The first is marked as seen.
+    `draw` counts the draws within a step. The first is marked as seen, and counted.
     """
     tokens, size = [], logits.shape[1]
     for row, fields in zip(_rows(logits), draws, strict=True):
         settings, (key, step, seen, bias, forced) = fields[:2].view(torch.float32), fields[2:7].tolist()
         marks = _at(seen, torch.bool, size) if seen and not draw else torch.zeros(size, dtype=torch.bool)
         scores = sampling.penalise(row, marks, settings) + (_at(bias, torch.float32, size) if bias and not draw else 0)
-        token = int(sampling.sample(scores, noise(key, step, draw, size), settings))
+        (counts, allowed), (presence, frequency, min_p, _) = fields[8:10].tolist(), fields[10:].view(torch.float32)
+        times = _at(counts, torch.int32, size) if counts and not draw else None
+        if times is not None:
+            scores -= torch.where(times > 0, presence + frequency * times, 0)
+        if allowed and not draw:
+            bits = _at(allowed, torch.int32, -(-size // 32), 1) >> torch.arange(32) & 1
+            scores[0, bits.flatten()[:size] == 0] = -torch.inf
+        drawn = noise(key, step, draw, size)
+        if min_p > 0:
+            drawn[scores[0] < scores.max() + settings[0] * min_p.log()] = torch.inf
+        token = int(sampling.sample(scores, drawn, settings))
         if forced:
             token = int(_at(forced, torch.int64, draw + 1)[draw])
         elif token != sampling.INVALID:
             marks[token] = True
+            if times is not None:
+                times[token] += 1
         tokens.append(token)
     return torch.tensor(tokens)
 

@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from optim.kernels import MAX_SAMPLED
-from optim.kernels.batched import MIX
+from optim.kernels.batched import DRAW, MIX
 from optim.kernels.decode.sampler import chained_sample, chained_sample_groups
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 GOLDEN, FIRST, SECOND = map(tl.constexpr, MIX)
+FIELDS = tl.constexpr(DRAW.itemsize // 8)
 
 
 @triton.jit
@@ -30,16 +31,24 @@ def chained_score_rows(
     V: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ):
     row = wait_for_producer(CHAINED) + tl.program_id(1)
-    Draw, groups = Draws + row * 8, tl.program_id(0) * TILE + tl.arange(0, TILE)
+    Draw, groups = Draws + row * FIELDS, tl.program_id(0) * TILE + tl.arange(0, TILE)
     tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside, seen, bias = tokens < V, tl.load(Draw + 4), tl.load(Draw + 5)
+    counts, allowed, Floats = tl.load(Draw + 8), tl.load(Draw + 9), Draw.to(tl.pointer_type(tl.float32))
     scores = tl.load(Logits + row * V + tokens, inside, float("-inf")).to(tl.float32)
     if (seen != 0) & (draw == 0):
-        penalty = tl.load(Draw.to(tl.pointer_type(tl.float32)) + 3)
+        penalty = tl.load(Floats + 3)
         marked = tl.load(tl.multiple_of(seen.to(tl.pointer_type(tl.int8)), 16) + tokens, inside, 0) != 0
         scores = tl.where(marked, tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty), scores)
     if (bias != 0) & (draw == 0):
         scores += tl.load(tl.multiple_of(bias.to(tl.pointer_type(tl.float32)), 16) + tokens, inside, 0.0)
+    if (counts != 0) & (draw == 0):
+        presence, frequency = tl.load(Floats + 20), tl.load(Floats + 21)
+        times = tl.load(tl.multiple_of(counts.to(tl.pointer_type(tl.int32)), 16) + tokens, inside, 0)
+        scores -= tl.where(times > 0, presence + frequency * times.to(tl.float32), 0.0)
+    if (allowed != 0) & (draw == 0):
+        bits = tl.load(allowed.to(tl.pointer_type(tl.int32)) + tokens // 32, inside, 0) >> tokens % 32
+        scores = tl.where(bits & 1 != 0, scores, float("-inf"))
     index = (tl.load(Draw + 3) << 32) + (draw * V + tokens)
     tl.store(Scores + row * V + tokens, scores, inside)
     tl.store(Noise + row * V + tokens, exponential(tl.load(Draw + 2), index), inside)
@@ -55,19 +64,28 @@ def chained_sample_rows(
 ):
     row = wait_for_producer(CHAINED) + tl.program_id(0)
     Scores, Noise, Token = Scores + row * V, Noise + row * V, Tokens + row
-    Settings = (Draws + row * 8).to(tl.pointer_type(tl.float32))
+    Settings = (Draws + row * FIELDS).to(tl.pointer_type(tl.float32))
+    Peaks, Kept, min_p = Peaks + row * GROUPS, Kept + row * GROUPS, tl.load(Settings + 22)
+    if min_p > 0:  # a token whose noise is infinite never wins, and still counts towards top-k and top-p
+        groups = tl.arange(0, GROUPS)
+        lowest = tl.max(tl.load(Peaks + groups, groups * GROUP < V, float("-inf"))) + tl.load(Settings) * tl.log(min_p)
+        for start in range(0, V, WHOLE):
+            tokens = start + tl.arange(0, WHOLE)
+            tl.store(Noise + tokens, float("inf"), (tokens < V) & (tl.load(Scores + tokens, tokens < V, 0.0) < lowest))
+        tl.debug_barrier()
     if GROUP * GROUPS <= WHOLE:
         chained_sample(Scores, Noise, Settings, Token, V, GROUP * GROUPS, False)
     else:
-        Peaks, Kept = Peaks + row * GROUPS, Kept + row * GROUPS
         chained_sample_groups(Scores, Noise, Settings, Peaks, Kept, Token, V, GROUP, WHOLE // GROUP, GROUPS, False)
-    seen, forced = tl.load(Draws + row * 8 + 4), tl.load(Draws + row * 8 + 6)
+    seen, forced = tl.load(Draws + row * FIELDS + 4), tl.load(Draws + row * FIELDS + 6)
+    counts = tl.load(Draws + row * FIELDS + 8)
     tl.debug_barrier()
     if forced != 0:
         tl.store(Token, tl.load(forced.to(tl.pointer_type(tl.int64)) + draw))
-    elif (seen != 0) & (draw == 0):
+    elif ((seen | counts) != 0) & (draw == 0):
         token = tl.load(Token, cache_modifier=".cg")
-        tl.store(seen.to(tl.pointer_type(tl.int8)) + token, 1, token >= 0)
+        tl.store(seen.to(tl.pointer_type(tl.int8)) + token, 1, (token >= 0) & (seen != 0))
+        tl.atomic_add(counts.to(tl.pointer_type(tl.int32)) + token, 1, (token >= 0) & (counts != 0), sem="relaxed")
 
 
 def sample(logits: Tensor, draws: Tensor, draw: int = 0) -> Tensor:
