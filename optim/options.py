@@ -1,4 +1,4 @@
-"""The five switches; `int8`, which can take the place of `fp8`; and video's opt-in `fp8_attention`."""
+"""The five switches; `int8`, which can take the place of `fp8`; and the opt-ins that are no part of `all`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class Options:
     predictor_graph: bool = False
     int8: bool = False
     fp8_attention: bool = False
+    fp8_activations: bool = False
 
     def __post_init__(self) -> None:
         if self.fp8 and self.int8:
@@ -58,6 +59,9 @@ SWITCHES = ("aoti", "fp8", "fusion", "steady_graph", "predictor_graph")
 """What `all` means."""
 CHOICES = ("aoti", "fp8", "int8", "fusion", "steady_graph", "predictor_graph")
 """The names that `use` takes for any model."""
-EXTRAS = {"fp8_attention": "does not apply: only video has it"}
+EXTRAS = {
+    "fp8_attention": "does not apply: only video and diffusion transformers have it",
+    "fp8_activations": "does not apply: only chat has it",
+}
 """Those that only some take, each with the reason that the rest give."""
 ALL_WITH_INT8 = tuple(name for name in CHOICES if name != "fp8")

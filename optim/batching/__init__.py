@@ -1,1 +1,1 @@
-"""Many sequences in one step: the decoder, the plan of a step, and the buckets that its rows are padded to."""
+"""Many sequences in one step: the decoder, its pool of pages and prefix cache, the plan of a step, and its buckets."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768)
+BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 WIDTH = 256
 """The most streams in one step. More would gain little, and a new stream's first chunks could come too slowly."""
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from optim import Options
+from optim.batching import plan
+from optim.batching.buckets import BUCKETS, bucket
 from tests.helpers import NONE, fixed, run, runner_for, snr_db
 from zerostream.core.errors import Overloaded, RunError
 from zerostream.core.events import Chunk, Ending
@@ -19,6 +21,10 @@ from zerostream.workloads.speech.codec.model import CodecState
 from zerostream.workloads.text import Text
 
 GRAPHS = "steady_graph,predictor_graph"
+# For logits with a deviation of 1 and a relative error e, the KL is e² / 2. BF16 rounds by 0.16% some 560 times in
+# the two paths' 28 layers, so e < 4%. FP8 weights (2.7% each) get the product's own limit, and twice that with FP8
+# activations too. An int8 weight's error has a tenth of that variance, and comes on top of BF16's.
+MAX_KL = {"float32": 1e-8, "bfloat16": 2e-3, "int8": 4e-3, "fp8": 0.02, "fp8_activations": 0.04}
 
 
 class Served:
@@ -26,6 +32,9 @@ class Served:
         self.workload = kind(model or ("seeded-1.7b" if device.type == "cuda" else "seeded-tiny"))
         self.runner, self.on_gpu = runner_for(self.workload, device), device.type == "cuda"
         with torch.no_grad():
+            if kind is Text and self.on_gpu:  # logits with a deviation of 1, as the tiny model's and speech's have
+                network = self.workload.network[0]
+                network.decoder.norm.weight /= network.table[:1000].float().norm(dim=1).mean()
             self.engine = self.runner.engine
 
     def options(self, names):
@@ -71,13 +80,19 @@ def bits(events):
     return [getattr(c, "text", None) or (c.steps, getattr(c, "samples", np.zeros(0)).tobytes()) for c in chunks]
 
 
+def skip_extras(served, names):
+    if "fp8_activations" in names and isinstance(served.workload, Speech):
+        pytest.skip("only chat has it")
+
+
 @pytest.fixture(scope="module", params=[Speech, Text])
 def served(request, device):
     return Served(request.param, device)
 
 
-@pytest.mark.parametrize("names", ["fusion", "fusion,fp8", ""])
+@pytest.mark.parametrize("names", ["fusion", "fusion,fp8", "", "fusion,fp8,fp8_activations"])
 def test_a_stream_is_bit_identical_alone_and_among_others_who_come_and_go(served, names):
+    skip_extras(served, names)
     options = served.options(names)
     request = fixed(served.request(repetition_penalty=1.3), 40 if served.on_gpu else 5)
     alone = bits(served.among(request, options))
@@ -85,16 +100,59 @@ def test_a_stream_is_bit_identical_alone_and_among_others_who_come_and_go(served
     for others in (2, 17, 200) if served.on_gpu else (2, 9) if names == "fusion" else (2,):
         assert bits(served.among(request, options, others)) == alone, others
     assert len(served.engine.batch(options).free) == batch.SLOTS
+    assert not served.engine.batch(options).paging.pool.holders
 
 
-def test_a_prompt_fed_in_pieces_and_a_cache_that_grows_change_nothing(served, monkeypatch):
-    options, request = served.options("fusion"), fixed(served.request(text="word " * 12), 70 if served.on_gpu else 6)
-    request = request if served.on_gpu else pad_prompt(served, request, 61)
-    whole, rooms = bits(served.among(request, options)), set()
-    monkeypatch.setattr(batch, "BUCKETS", (16,))
-    monkeypatch.setattr(batch.Batch, "join", lambda self, session, _, join=batch.Batch.join: join(self, session, 1))
-    assert bits(served.among(request, options, 0, lambda _, session, live: rooms.add(len(session.cache)))) == whole
-    assert len(rooms) > 1
+def test_a_prompt_fed_in_pieces_changes_nothing(served, monkeypatch):
+    options, request = served.options("fusion"), pad_prompt(served, fixed(served.request(), 6), 125)
+    whole = bits(served.among(replace(request, cache_salt="whole"), options))
+    monkeypatch.setattr(plan.Plan, "room", property(lambda self: max(0, 23 - self.rows)))
+    assert bits(served.among(replace(request, cache_salt="cut"), options)) == whole
+
+
+@pytest.mark.parametrize("names", ["fusion,fp8", "fusion,fp8,fp8_activations"])
+def test_a_stream_is_bit_identical_with_the_cache_cold_warm_partly_evicted_and_shared(served, names):
+    skip_extras(served, names)
+    options, length = served.options(names), 1200 if served.on_gpu else 200
+    request = replace(pad_prompt(served, fixed(served.request(), 20 if served.on_gpu else 2), length), cache_salt=names)
+    pool, whole_pages = served.engine.batch(options).paging.pool, (length - 16) // 64 * 64
+
+    def served_alone(request):
+        events = served.among(request, options)
+        return bits(events), events[-1].details["cached_tokens"]
+
+    cold, found = served_alone(request)
+    assert found == 0
+    warm, found = served_alone(request)
+    assert warm == cold
+    assert whole_pages <= found < length
+    assert served_alone(replace(request, cache_salt="mine" + names)) == (cold, 0)
+    served_alone(request)
+    pool.most_idle = 1
+    pool.release([])
+    assert served_alone(request) == (cold, 64)
+
+    crowd = [replace(request, seed=seed, cache_salt="crowd" + names) for seed in range(1, 202)]
+    if not served.on_gpu:  # the others take one step each, or a CPU would need minutes
+        del crowd[201 if isinstance(served.workload, Text) else 12 :]
+        crowd[1:] = [fixed(each, 1) for each in crowd[1:]]
+    sessions = [served.engine.open(each, options) for each in crowd]
+    events = together(served, sessions, options)
+    assert bits(events[0]) == cold
+    misses = sum(each[-1].details["cached_tokens"] < whole_pages for each in events)
+    assert misses <= BUCKETS[-1] // length + 2  # those that began in the same step as the first
+    assert not pool.holders
+
+
+def together(served, sessions, options):
+    """Each one's events, when all are stepped until they end."""
+    events = {session: [] for session in sessions}
+    while live := [each for each, seen in events.items() if not (seen and isinstance(seen[-1], Ending | Exception))]:
+        for session, happened in zip(live, served.engine.step(live, options), strict=True):
+            events[session] += happened
+    for session in sessions:
+        served.engine.close(session)
+    return list(events.values())
 
 
 def test_the_ways_of_a_crowded_batch_change_nothing(served, monkeypatch):
@@ -104,6 +162,14 @@ def test_the_ways_of_a_crowded_batch_change_nothing(served, monkeypatch):
     monkeypatch.setattr(speech_batch, "MAX_AWAITED_STREAMS", 0)
     monkeypatch.setattr(speech_batch, "MAX_STREAMS_FOR_LONE_FRAME", 0)
     assert [bits(served.among(request, options, 2)) for request in requests] == alone
+
+
+def test_padding_a_step_to_its_bucket_changes_nothing(served, monkeypatch):
+    options, request = served.options("fusion"), fixed(served.request(), 3)
+    alone = bits(served.among(request, options))
+    for module in (plan, batch):
+        monkeypatch.setattr(module, "bucket", lambda count, device: bucket(count, torch.device("cuda")))
+    assert bits(served.among(request, options, 2)) == alone
 
 
 def pad_prompt(served, request, rows):
@@ -122,7 +188,8 @@ def test_a_nan_fails_its_own_stream_and_no_other_nor_the_next_in_its_slot(served
         def meddle(step, session, live):
             for each in live:
                 if step == 2 and (each is session) == own:
-                    each.cache.fill_(torch.nan)
+                    for page in each.batch.paging.pages[each.slot]:
+                        each.batch.paging.pool[page].fill_(torch.nan)
 
         return meddle
 
@@ -141,31 +208,24 @@ def test_an_error_in_one_row_never_reaches_its_batch(served, where):
     sessions = [served.engine.open(each, options) for each in (request, bad)]
     if where == "its tokens":
         sessions[1].take = lambda token: float(10**400)
-    events = {session: [] for session in sessions}
-    while live := [each for each, seen in events.items() if not (seen and isinstance(seen[-1], Ending | Exception))]:
-        for session, happened in zip(live, served.engine.step(live, options), strict=True):
-            events[session] += happened
-    for session in sessions:
-        served.engine.close(session)
-    assert bits(events[sessions[0]]) == alone
-    assert isinstance(events[sessions[1]][-1], OverflowError)
+    good, failed = together(served, sessions, options)
+    assert bits(good) == alone
+    assert isinstance(failed[-1], OverflowError)
 
 
-@pytest.mark.parametrize("names", ["", "fusion", "fusion,fp8", "fusion,int8"])
+@pytest.mark.parametrize("names", ["", "fusion", "fusion,fp8", "fusion,int8", "fusion,fp8,fp8_activations"])
 def test_it_stays_close_to_the_one_row_baseline_and_its_receipt_is_true(served, names):
+    skip_extras(served, names)
     options, request = served.options(names), fixed(served.request(), 33 if served.on_gpu else 5)
     baseline = served.engine.trace(replace(request, path="single"), NONE)
     trace = served.engine.trace(request, options, baseline)
     assert torch.equal(trace.choices, baseline.choices)
     kl = served.engine.fidelity(baseline, trace).kl
     print(f"{served.workload.name}, {options}: KL {kl:.2g}")
-    single = served.engine.fidelity(
-        baseline, served.engine.trace(replace(request, path="single"), options, baseline)
-    ).kl
-    if served.on_gpu and isinstance(served.workload, Text):  # random weights this large give sharp, touchy logits
-        assert kl < max(5 * single, 0.01), single
+    if isinstance(served.workload, Speech) and options.int8:
+        assert kl < MAX_KL["fp8"]  # its logits come through two decoders
     else:
-        assert kl < (0.02 if "8" in names else 2e-3 if served.on_gpu else 1e-8)
+        assert kl < MAX_KL[names.rpartition(",")[2] if "8" in names else served.runner.placement.dtype]
     receipt = run(served.runner, request, replace(options, aoti=True)).receipt
     assert receipt.details["kernel_path"] == "batched"
     assert receipt.engaged == [name for name in options.names if name not in served.workload.inapplicable]

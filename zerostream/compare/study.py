@@ -55,7 +55,10 @@ class Study:
     def __init__(
         self, runner: Runner, request: Request, arms: Sequence[Options], seconds: float, streams: int = 1
     ) -> None:
-        request = replace(request, path="batched" if streams > 1 else request.path)
+        # Only the batched path has this switch, and the arms must differ in nothing else.
+        narrow = "fp8_activations" in runner.workload.extras and any(arm.fp8_activations for arm in arms)
+        if streams > 1 or (narrow and request.path == "auto"):
+            request = replace(request, path="batched")
         self.runner, self.request, self.arms, self.streams = runner, request, arms, streams
         self.workload, self.budget = runner.workload, JobBudget(seconds)
         self.paces: list[Pace] = []

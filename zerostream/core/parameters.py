@@ -163,6 +163,11 @@ def path_parameter() -> Any:
     return parameter(help, "auto", choices=("auto", "single", "batched"), kw_only=True)
 
 
+def salt_parameter() -> Any:
+    help = "Share cached prompts only with requests that give the same string."
+    return parameter(help, "", limit=1000, kw_only=True, flag=False)
+
+
 def sampling_parameter(name: str) -> Any:
     help, metavar = {
         "temperature": ("0 is greedy.", "T"),

@@ -13,24 +13,27 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from optim import Decoder, Graphed, Options, Sampling, Tally
 from optim.batching.buckets import BUCKETS, WIDTH, bucket
 from optim.batching.decoder import BatchedDecoder
-from optim.batching.plan import upload_plan
-from optim.kernels.batched import DRAW
+from optim.batching.plan import Plan, Shape
+from optim.batching.tables import PageTables
+from optim.kernels.batched import DRAW, PAGE
 from optim.measure import tally
 from zerostream.core.engine import Session
 from zerostream.core.errors import Overloaded
 from zerostream.core.events import Ending, Event, Step
+from zerostream.workloads.memory import available_bytes
 
 SLOTS = 1024
 FIRST_ROOM = 384
-"""Positions set aside after a prompt. A stream that outgrows its cache gets one of twice the size."""
+"""Positions after its prompt that a stream is expected to need. It takes its pages only as it goes."""
 MEMORY_SHARE = 0.8
 """Of the GPU's spare memory, what new streams may take. The rest is for those that grow, and for the steps."""
+CACHE_SHARE, CPU_CACHE_BYTES = 0.25, 2**30
+"""Of what streams may take, or on a CPU, the most that is kept for prefixes that nobody is using."""
 STEP_FUNCTIONS = ("feed", "draw", "predict")
 """The graphs of a step, whose launches a comparison counts."""
 STEP = Step()
@@ -48,7 +51,8 @@ class BatchedSession(Session):
         self.ended = False
         self.prompt: np.ndarray | None = None
         """The rows [2, T] that are still to be fed, as the arguments of `embed`."""
-        self.cache: Tensor | None = None
+        self.cached_tokens = 0
+        """How many rows of its prompts were found in the prefix cache."""
         self.seen: Tensor | None = None
         self.forced: Tensor | None = None
         self.traced: list[tuple[Tensor, ...]] | None = None
@@ -79,23 +83,24 @@ S = TypeVar("S", bound=BatchedSession)
 
 
 class Batch(ABC, Generic[S]):
-    """The sessions of one model under one set of switches. The arrays have an entry for each slot, and one to pad."""
+    """The sessions of one model under one set of switches. The arrays have an entry for each slot."""
 
     samplers: ClassVar[int] = 1
     own_bytes = 0
-    """What a session holds on the device, besides its cache."""
+    """What a session holds on the device, besides its pages."""
 
     def __init__(self, decoder: Decoder, capacity: int, options: Options) -> None:
-        self.options, self.device, self.capacity = options, decoder.norm.weight.device, capacity
-        self.decoder = BatchedDecoder(decoder, capacity, fused=options.fusion)
+        self.options, self.device = options, decoder.norm.weight.device
+        self.decoder = BatchedDecoder(decoder, max(capacity, PAGE), fused=options.fusion)
+        self.paging = PageTables(self.decoder, SLOTS)
         self.hidden = self.decoder.cos.new_zeros(BUCKETS[-1], decoder.config.width)
-        self.caches, self.positions, self.rooms, self.text_ids = np.zeros((4, SLOTS + 1), np.int64)
+        self.expected, self.text_ids = np.zeros((2, SLOTS), np.int64)
         self.draws = np.zeros((self.samplers, SLOTS + 1), DRAW)
         self.draws["slot"] = np.arange(SLOTS + 1)
         self.free = list(reversed(range(SLOTS)))
         self.counts, self.used = Counter[str](), set[tally.Cost]()
         self.feeding, self.drawing = self.graphed(self.feed), self.graphed(self.draw)
-        self._position_bytes = self.decoder.new_cache(1).nbytes // self.decoder.page.positions
+        self._page_bytes, self._shortest_first = self.decoder.new_cache(1).nbytes, False
         self._allowed, self._measured = 0.0, -np.inf
 
     @abstractmethod
@@ -104,48 +109,55 @@ class Batch(ABC, Generic[S]):
 
     @abstractmethod
     def draw(self, draws: Tensor, traced: bool) -> tuple[Tensor, ...]:
-        """From the rows of `hidden` that `draws` [samplers, streams, 8] name: tokens and, if `traced`, logits."""
+        """From the rows of `hidden` that `draws` [samplers, streams, 12] name: tokens and, if `traced`, logits."""
 
     @abstractmethod
     def advance(self, sessions: Sequence[S]) -> None:
         """Take a step with `launch`, and give the sessions their events."""
 
-    def feed(self, rows: Tensor) -> None:
-        caches, positions, text_ids, sources = rows
-        self.hidden[: len(caches)] = self.decoder(self.embed(text_ids, sources), caches, positions)
+    def feed(self, plan: Tensor, shape: Shape) -> None:
+        (text_ids, sources, _), shares, tiles = shape.split(plan)
+        self.hidden[: shape.rows] = self.decoder.paged(self.embed(text_ids, sources), shares, tiles)
 
     def graphed(self, step: Callable[..., Any], switch: str = "steady_graph") -> Callable[..., Any]:
         return Graphed(step, switch, limit=2 * len(BUCKETS), one_pool=True).under(self.options)
 
     def join(self, session: S, positions: int) -> None:
-        """Give it a slot and a cache. Raises `Overloaded` if there is no room until another has left."""
-        needed = (SLOTS + 1 - len(self.free)) * self.own_bytes + (self.rooms.sum() + positions) * self._position_bytes
-        if not self.free or (len(self.free) < SLOTS and needed > self.allowed_bytes()):
+        """Give it a slot. Raises `Overloaded` if there is no room for its `positions` until another has left."""
+        allowed, pool = self.allowed_bytes(), self.paging.pool
+        pool.most_pages = allowed / self._page_bytes
+        pool.most_idle = (CACHE_SHARE * allowed if self.device.type == "cuda" else CPU_CACHE_BYTES) / self._page_bytes
+        pages = len(pool.holders) + ((self.expected - self.paging.rooms).clip(0).sum() + positions) / PAGE
+        needed = (SLOTS + 1 - len(self.free)) * self.own_bytes + pages * self._page_bytes
+        if not self.free or (len(self.free) < SLOTS and needed > allowed):
             raise Overloaded("The server is busy: the GPU's memory is taken by other streams. Try again shortly.")
-        cache = self.decoder.new_cache(positions)
         session.slot = self.free.pop()
-        self._keep(session, cache)
+        self.expected[session.slot] = positions
 
     def leave(self, session: S) -> None:
         """Work that is queued for it comes before any for the next owner of its slot or its memory."""
         if session.slot != SLOTS:
-            self.rooms[session.slot] = 0
+            self.paging.release(session.slot)
+            self.expected[session.slot] = 0
             self.free.append(session.slot)
-        session.slot, session.ended, session.cache, session.seen = SLOTS, True, None, None
+        session.slot, session.ended, session.seen = SLOTS, True, None
 
     def allowed_bytes(self) -> float:
-        if self.device.type != "cuda":
-            return np.inf
         if (now := time.monotonic()) > self._measured + 1:  # asking takes too long to do for every session
-            spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-            held = (SLOTS - len(self.free)) * self.own_bytes + self.rooms.sum() * self._position_bytes
-            self._allowed, self._measured = MEMORY_SHARE * (spare + held), now
+            held = (SLOTS - len(self.free)) * self.own_bytes + len(self.paging.pool) * self._page_bytes
+            self._allowed, self._measured = MEMORY_SHARE * (available_bytes(self.device) + held), now
         return self._allowed
 
-    def start(self, session: S, prompt: np.ndarray, seed: int, sampling: Sequence[Sampling]) -> None:
-        """Begin a sequence in its slot. Its `seen` must be ready."""
-        self._grow(session, prompt.shape[1] + 1)
-        session.prompt, self.positions[session.slot] = prompt, 0
+    def start(
+        self, session: S, prompt: np.ndarray, seed: int, sampling: Sequence[Sampling], salt: bytes | None = None
+    ) -> None:
+        """Begin a sequence in its slot. Its `seen` must be ready.
+
+        The first two rows of `prompt` are fed. Given a `salt`, it shares pages with prompts that have the same one,
+        and begin alike in every row.
+        """
+        self.paging.begin(session.slot, prompt, salt)
+        session.prompt = prompt[:2]
         draws = self.draws[:, session.slot]
         draws["settings"] = [(s.temperature, min(s.top_k, 2**24), s.top_p, s.repetition_penalty) for s in sampling]
         draws["key"], draws["step"], draws["bias"], draws["forced"] = seed, 0, 0, 0
@@ -172,62 +184,70 @@ class Batch(ABC, Generic[S]):
     def launch(self, ready: Sequence[S]) -> tuple[list[S], Tensor, tuple[Tensor, ...]] | None:
         """Queue a step for `ready`. Gives those that it draws for, their `draws`, and the result, if there are any."""
         drawn = [session for session in ready if session.prompt is None]
-        slots = np.array([session.slot for session in drawn], np.int64)
-        if (full := np.flatnonzero(self.positions[slots] == self.rooms[slots])).size:
+        slots, paging = np.array([session.slot for session in drawn], np.int64), self.paging
+        if (full := np.flatnonzero(paging.positions[slots] == paging.rooms[slots])).size:
             for index in full:
-                drawn[index].apart(self._grow, drawn[index], min(self.capacity, 2 * int(self.rooms[slots[index]])))
+                drawn[index].apart(paging.reserve, slots[index], 1)
             return self.launch([session for session in ready if not session.ended])
-        parts = [np.stack((self.caches[slots], self.positions[slots], self.text_ids[slots], slots))]
-        self.positions[slots] += 1
-        count, last_rows = len(drawn), list(range(len(drawn)))
-        for session in [session for session in ready if session.prompt is not None]:
-            if count < BUCKETS[-1]:
-                parts.append(self.take_prompt(session, count))
-                count += parts[-1].shape[1]
+        plan = Plan(paging.addresses[slots], paging.positions[slots], np.stack((self.text_ids[slots], slots)))
+        paging.positions[slots] += 1
+        last_rows, pieces = list(range(len(drawn))), []
+        for session in self._in_turn([session for session in ready if session.prompt is not None]):
+            if plan.room and (count := session.apart(self._add_piece, plan, session)):
+                pieces.append((session.slot, count))
                 if session.prompt is None:
                     drawn.append(session)
-                    last_rows.append(count - 1)
-        if not count:
+                    last_rows.append(plan.rows - 1)
+        if not plan.rows:
             return None
-        rows, draws = self._plan(parts, bucket(count, self.device), drawn, last_rows, bucket(len(drawn), self.device))
-        self.feeding(rows)
+        shape = plan.shape(self.device)
+        rows, draws = plan.upload(shape, self._draws(drawn, last_rows, bucket(len(drawn), self.device)), self.device)
+        paging.send()
+        self.feeding(rows, shape)
+        for piece in pieces:
+            paging.publish(*piece)
         return (drawn, draws, self.drawing(draws, drawn[0].traced is not None)) if drawn else None
 
-    def take_prompt(self, session: S, row: int) -> np.ndarray:
-        """As much of its prompt as fits from `row` on, as rows of the step."""
-        assert session.prompt is not None
-        piece, rest = session.prompt[:, : BUCKETS[-1] - row], session.prompt[:, BUCKETS[-1] - row :]
-        part, start = np.empty((4, piece.shape[1]), np.int64), self.positions[session.slot]
-        part[0], part[1], part[2:] = self.caches[session.slot], np.arange(start, start + piece.shape[1]), piece
-        self.positions[session.slot] += piece.shape[1]
-        session.prompt = rest if rest.size else None
-        return part
+    def piece(self, session: S, inputs: np.ndarray, position: int, row: int) -> np.ndarray:
+        """The arguments of `embed` for a piece of its prompt, which begins at `position` and at the step's `row`."""
+        return inputs
 
     def warm(self) -> Iterator[Tensor]:
         """Run each bucket on padding, the largest first so that the rest fit in its memory. Yields each `draws`."""
+        nothing = np.zeros((4, 0), np.int64)
         for size in reversed(BUCKETS if self.device.type == "cuda" else ()):
-            rows, draws = self._plan([], size, [], [], min(size, WIDTH))
-            self.feeding(rows)
+            for shape in {Shape.of(size, True), Shape.of(size, size > WIDTH)}:
+                padding = self._draws([], [], min(size, WIDTH))
+                rows, draws = Plan(nothing[0], nothing[1], nothing[2:]).upload(shape, padding, self.device)
+                self.feeding(rows, shape)
             self.drawing(draws, False)
             yield draws
 
-    def _plan(
-        self, parts: list[np.ndarray], rows: int, drawn: list[S], last_rows: list[int], streams: int
-    ) -> tuple[Tensor, Tensor]:
+    def _in_turn(self, waiting: list[S]) -> list[S]:
+        """Every other step the shortest prompt goes first, so that long and short ones both get on."""
+        self._shortest_first ^= True
+        if self._shortest_first:
+            waiting.sort(key=lambda session: 0 if session.prompt is None else session.prompt.size)
+        return waiting
+
+    def _add_piece(self, plan: Plan, session: S) -> int:
+        """Pass over what the cache has of its prompt, short of the last row, and add as much of the rest as fits."""
+        assert session.prompt is not None
+        paging, slot = self.paging, session.slot
+        session.cached_tokens += (cached := paging.skip(slot, session.prompt.shape[1] - 1))
+        inputs, rest = session.prompt[:, cached : cached + plan.room], session.prompt[:, cached + plan.room :]
+        position, count = int(paging.positions[slot]), inputs.shape[1]
+        paging.reserve(slot, count)
+        plan.add(paging.addresses[slot], position, self.piece(session, inputs, position, plan.rows))
+        paging.positions[slot] += count
+        session.prompt = rest if rest.size else None
+        return count
+
+    def _draws(self, drawn: list[S], last_rows: list[int], streams: int) -> np.ndarray:
         slots = np.array([session.slot for session in drawn] + [SLOTS] * (streams - len(drawn)), np.int64)
         draws = self.draws.take(slots, axis=1)
         draws["row"][:, : len(drawn)] = last_rows
         self.draws["step"][:, slots] += 1
         if drawn and (forced := drawn[0].forced) is not None:  # a traced session is stepped alone
             draws["forced"][:, 0] = forced[len(drawn[0].traced or ())].data_ptr()
-        return upload_plan(parts, rows, draws, self.device)
-
-    def _grow(self, session: S, positions: int) -> None:
-        if positions > self.rooms[session.slot] and (old := session.cache) is not None:
-            cache = self.decoder.new_cache(positions)
-            cache[: len(old)] = old
-            self._keep(session, cache)
-
-    def _keep(self, session: S, cache: Tensor) -> None:
-        session.cache, self.caches[session.slot] = cache, cache.data_ptr()
-        self.rooms[session.slot] = len(cache) * self.decoder.page.positions
+        return draws

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 from optim import DecoderConfig, Sampling, kernels
+from optim.batching.buckets import BUCKETS
 from optim.batching.decoder import BatchedDecoder
-from optim.kernels.batched import DRAW, reference
+from optim.batching.plan import Plan, Shape
+from optim.batching.tables import PageTables
+from optim.kernels.batched import DRAW, ScaledRows, reference
 from optim.layers.sampling import INVALID
 from optim.quantisation.weight_only import FP8Linear, Int8Linear, fp8, int8
 from tests.helpers import random_decoder, randomised, relative_error
@@ -79,6 +82,60 @@ def test_packed_prompts_and_steps_equal_the_plain_decoder(like, kernels_everywhe
     assert relative_error(feed([[n - 1] for n in lengths], False)[:2], expected) < TOLERANCE[like.dtype]
 
 
+def test_fp8_activations(like):
+    linear, x = FP8Linear(randomised(nn.Linear(512, 64))), torch.randn(19, 512) * torch.logspace(-3, 3, 19)[:, None]
+    x, weight = x.to(like.dtype), torch.rand(512).to(like.dtype)
+    normed = gpu.add_norm(None, x.to(like), weight.to(like), 1e-6, quantised=True)[0]
+    for rows, exact in ((gpu.quantise(x.to(like)), x), (normed, reference.add_norm(None, x, weight, 1e-6)[0])):
+        on_host = ScaledRows(rows.values.cpu(), rows.scale.cpu(), rows.dtype)
+        # E4M3 has three bits after the point, and the interpreter's cast is worse.
+        assert max(map(relative_error, on_host.values.float() * on_host.scale[:, None], exact)) < (
+            0.2 if INTERPRETED else 2**-4
+        )
+        found = gpu.matmul(rows, *(part.to(like.device) for part in linear.operands()), parts=True).sum(1).cpu()
+        assert max(map(relative_error, found, reference.matmul(on_host, *linear.operands(), parts=True)[:, 0])) < 5e-3
+
+
+def feed_pages(decoder, tables, rows, steps, pieces, size=None):
+    """One step: the next row of each slot in `steps`, and so many rows for each of `pieces`."""
+    plan = Plan(tables.addresses[steps], tables.positions[steps], np.zeros((2, len(steps)), np.int64))
+    inputs = []
+    for slot, count in [*((slot, 1) for slot in steps), *pieces.items()]:
+        tables.reserve(slot, count)
+        start = int(tables.positions[slot])
+        if slot in pieces:
+            plan.add(tables.addresses[slot], start, np.zeros((2, count), np.int64))
+        inputs.append(rows[slot][start : start + count])
+        tables.positions[slot] += count
+    tables.send()
+    shape = Shape.of(size or plan.rows + 48, bool(pieces))
+    x = torch.cat([*inputs, rows[0][:1].expand(shape.rows - plan.rows, -1) * torch.nan])
+    return decoder.paged(x, *shape.split(plan.upload(shape, np.zeros((1, 0), DRAW), x.device)[0])[1:])[: plan.rows]
+
+
+@pytest.mark.parametrize(("fused", "qk_norm", "heads"), [(True, True, (4, 2)), (False, False, (3, 1))])
+def test_tiles_and_spans_of_pages_equal_the_plain_decoder(like, kernels_everywhere, monkeypatch, fused, qk_norm, heads):
+    config = DecoderConfig(2, 48, 80, *heads, 24, qk_norm=qk_norm, attention_bias=True, mlp_bias=True)
+    plain = random_decoder(config, like.device, like.dtype)
+    decoder, lengths = BatchedDecoder(plain, 512, fused=fused), (259 if fused else 66, 3)
+    monkeypatch.setattr(decoder, "new_cache", lambda size, new=decoder.new_cache: new(size).fill_(torch.nan))
+    rows, tables = [torch.randn(n, 48).to(like) for n in lengths], PageTables(decoder, 2)
+
+    def expected(slot, length):
+        return plain.prefill(rows[slot][:length], plain.new_cache(512))[0]
+
+    feed_pages(decoder, tables, rows, [], {0: 37, 1: 1})
+    mixed = feed_pages(decoder, tables, rows, [1], {0: lengths[0] - 39})
+    found = [
+        mixed[0],
+        mixed[-1],
+        *feed_pages(decoder, tables, rows, [0, 1], {}),
+        *feed_pages(decoder, tables, rows, [0], {}),
+    ]
+    for row, where in zip(found, [(1, 2), (0, -2), (0, -1), (1, 3), (0, None)], strict=True):
+        assert relative_error(row, expected(*where)) < TOLERANCE[like.dtype], where
+
+
 @pytest.mark.parametrize("size", [300, 9000])
 @pytest.mark.parametrize("draw", [0, 3])
 def test_each_row_is_sampled_by_its_own_settings(like, size, draw):
@@ -91,6 +148,8 @@ def test_each_row_is_sampled_by_its_own_settings(like, size, draw):
     ]
     logits, seen, bias = 2 * torch.randn(6, size), torch.rand(6, -(-size // 16) * 16) < 0.5, torch.randn(size)
     logits[4, 7] = torch.nan
+    times = torch.randint(4, seen[:2].shape, dtype=torch.int32)
+    masks = torch.randint(-(2**31), 2**31, (size,), dtype=torch.int32)
     results = []
     for run, device in ((gpu, like.device), (reference, "cpu")):
         marks, added, forced = seen.to(device, copy=True), bias.to(device), torch.arange(10, 14, device=device)
@@ -99,8 +158,13 @@ def test_each_row_is_sampled_by_its_own_settings(like, size, draw):
         draws["key"] = np.random.default_rng(0).integers(-(2**63), 2**63, 6)
         draws["seen"][:5], draws["bias"][2:] = [row.data_ptr() for row in marks[:5]], added.data_ptr()
         draws["forced"][5] = forced.data_ptr()
+        counts, allowed = times.to(device, copy=True), masks.to(device)
+        draws["counts"][:2], draws["allowed"][1:3] = [row.data_ptr() for row in counts], allowed.data_ptr()
+        draws["presence_penalty"], draws["frequency_penalty"], draws["min_p"][::2] = 1.5, 0.7, 0.4
         fields = torch.from_numpy(draws.view(np.int64).reshape(6, -1)).to(device)
-        results.append((run.sample(logits.to(like.dtype).to(device), fields, draw).tolist(), marks.cpu()))
+        results.append(
+            (run.sample(logits.to(like.dtype).to(device), fields, draw).tolist(), torch.cat((marks, counts)).cpu())
+        )
     (found, found_marks), (expected, expected_marks) = results
     assert found == expected
     assert found[4:] == [INVALID, 10 + draw]
@@ -128,14 +192,22 @@ def test_chunks_of_several_streams_equal_the_plain_codec(like, kernels_everywher
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantised", [None, fp8, int8])
-@pytest.mark.parametrize("width", [1024, 2048])
-def test_a_full_size_row_has_the_same_bits_under_every_tile(quantised, width):
-    plain = random_decoder(DecoderConfig(1, width, 3 * width, 16, 8, 128), "cuda", torch.bfloat16)
-    decoder = BatchedDecoder(quantised(plain) if quantised else plain, 64, fused=True)
-    x, cache, results = torch.randn(1024, width).to(decoder.cos), decoder.new_cache(64), []
-    for rows in (16, 32, 64, 128, 192, 256, 384, 512, 768):
-        positions = torch.arange(rows, device="cuda") - (rows - 16)
-        caches = torch.full_like(positions, cache.data_ptr())
-        results.append(decoder(torch.cat((x[16:rows], x[:16])), caches, positions.clamp_min(-1))[-16:])
+@pytest.mark.parametrize("format", ["bfloat16", "fp8", "int8", "fp8_activations"])
+@pytest.mark.parametrize(("width", "heads"), [(1024, 16), (2048, 16), (4096, 32)])
+def test_a_full_size_row_has_the_same_bits_in_every_bucket(format, width, heads):
+    plain = random_decoder(DecoderConfig(1, width, 3 * width, heads, 8, 128), "cuda", torch.bfloat16)
+    weights = plain if format == "bfloat16" else int8(plain) if format == "int8" else fp8(plain)
+    decoder = BatchedDecoder(weights, 4096, fused=True, fp8_activations=format == "fp8_activations")
+    x, tables, results = torch.randn(3000, width).to(decoder.cos), PageTables(decoder, 40), []
+    for count in (1000, 1000, 990):
+        feed_pages(decoder, tables, [x], [], {0: count}, 1024)
+    for slot in range(1, 40):  # the others have the same past, and take some of the programs that share out spans
+        for page in tables.pages[0][:46]:
+            tables._append(slot, page)
+    for size in BUCKETS:
+        steps = [0, *range(2, 2 + min(size // 16 - 1, 38))]
+        tables.positions[:], tables.positions[0] = 46 * 64, 2990
+        results.append(feed_pages(decoder, tables, [x] * 40, steps, {1: 9}, size)[[0, *range(-9, 0)]])
     assert all(torch.equal(result, results[0]) for result in results)
+    expected = torch.cat([plain.prefill(x[:length], plain.new_cache(4096)) for length in (2991, 46 * 64 + 9)])
+    assert relative_error(results[0][[0, -1]], expected) < (0.02 if format in ("bfloat16", "int8") else 0.06)

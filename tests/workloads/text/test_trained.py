@@ -1,5 +1,8 @@
 """SmolLM2-135M-Instruct with its trained weights, which are downloaded from the hub."""
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -7,6 +10,7 @@ import transformers
 from optim import Options
 from optim.kernels.decode import reference
 from tests.helpers import NONE, fixed, run, runner_for
+from zerostream.core.engine import Trace
 from zerostream.core.errors import RequestError
 from zerostream.workloads.text import Text
 
@@ -76,6 +80,28 @@ def test_a_conversation_remembers_and_equals_transformers(text, runner, generate
     assert "Pixel" in reply
 
 
+@pytest.mark.slow
+def test_after_7000_tokens_greedy_replies_equal_transformers_from_a_cold_cache_and_a_warm_one(text, runner, generate):
+    chance, things = random.Random(0), ("salt", "wool", "bread", "rope", "tea", "iron", "glass")
+    log = "".join(f"On day {n} we sold {chance.randrange(99)} sacks of {chance.choice(things)}. " for n in range(470))
+    question = f"{log}\nWhat kind of document is this?"
+    request = text.request(question, max_tokens=12, temperature=0)
+    cold, warm = (run(runner, request, Options(fusion=True)).receipt.details for _ in range(2))
+    assert cold["prompt_tokens"] > 7000
+    assert cold["text"] == warm["text"] == generate(question, 12) != ""
+    assert (cold["cached_tokens"], warm["cached_tokens"]) == (0, (cold["prompt_tokens"] - 1) // 64 * 64)
+
+
+def test_fp8_activations_stay_within_twice_the_limit_of_fp8(runner, baseline):
+    request, trace = baseline
+    request, trace = fixed(replace(request, path="batched"), 7), Trace(trace.choices[:7], trace.outputs[:6])
+    weights, both = (
+        runner.engine.fidelity(trace, runner.engine.trace(request, Options.parse(use), trace)).kl
+        for use in ("fp8", "fp8,fp8_activations")
+    )
+    assert weights != both <= 0.04
+
+
 def test_none_against_none_has_no_divergence_and_fp8_a_little(runner, baseline):
     request, trace = baseline
     same, quantised = (runner.engine.trace(request, options, trace) for options in (NONE, Options(fp8=True)))
@@ -108,9 +134,9 @@ def test_control_tokens_in_a_prompt_are_text(text):
     ("given", "message"),
     [
         ({"prompt": "\n"}, "prompt is empty"),
-        ({"prompt": "a" * 16_001}, "limit is 16,000"),
-        ({"prompt": "7" * 5000}, "tokens, and the limit is 4,095"),
-        ({"prompt": "Hi", "max_tokens": 4096}, "leaves room for"),
+        ({"prompt": "a" * 131_073}, "limit is 131,072"),
+        ({"prompt": "7" * 8200}, "tokens, and the limit is 8,191"),
+        ({"prompt": "7" * 5000, "path": "single"}, "limit on the single path is 4,095"),
     ],
 )
 def test_bad_input_is_refused(text, given, message):

@@ -72,7 +72,7 @@ def speak(args: Namespace) -> tuple[Router, Receipt] | None:
         args.out = PIPE
     check_files(args, [] if args.out == PIPE else None)
     router = Router(AUTO if args.model is None else args.model)
-    flags: dict[str, Any] = {each.name: getattr(args, each.name) for each in fields(SpeechParameters)}
+    flags: dict[str, Any] = {each.name: getattr(args, each.name, None) for each in fields(SpeechParameters)}
     flags["model"] = None
     given = SpeechParameters(**flags)
     if args.dry_run:

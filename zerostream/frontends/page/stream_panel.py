@@ -28,6 +28,7 @@ EXPLANATIONS = {
     "fusion": "Folds each residual add and norm into its neighbours' kernels.",
     "steady_graph": "Replays each fixed-shape step as one CUDA graph.",
     "predictor_graph": "Replays the 15-step codebook loop as one CUDA graph.",
+    "fp8_activations": "With fp8, the layers' inputs are in 8 bits too. Compare shows its error.",
     "fp8_attention": "Runs self-attention in 8 bits too. Compare shows its error.",
 }
 

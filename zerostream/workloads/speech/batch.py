@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 
 import numpy as np
@@ -70,7 +71,7 @@ class BatchedSpeech(BatchedSession):
         self.script, voice = TextFeed(request, batch.tables.encode), request.voice
         self.track = Track(self, batch.vocoder, voice.codes if voice else None)
         self.voiced: Tensor | None = None
-        """The sound side of what is left of `prompt`, where that has more than ids."""
+        """The sound side of its whole prompt, where that has more than ids."""
         self._reference = voice.codes if voice else None
         self._sizes = (min(size, MAX_FRAMES) for size in chain(request.chunk_frames, repeat(request.chunk_frames[-1])))
         self._chunk_end = next(self._sizes)
@@ -87,7 +88,11 @@ class BatchedSpeech(BatchedSession):
 
     def ending(self) -> Ending:
         self.account()
-        return Ending("cancelled", self.script.ending().details)
+        return Ending("cancelled", self._ending().details)
+
+    def _ending(self) -> Ending:
+        ending = self.script.ending()
+        return replace(ending, details={**ending.details, "cached_tokens": self.cached_tokens})
 
     def prepare(self) -> bool:
         """Set its slot up for the next step, and say whether it can take one."""
@@ -100,7 +105,7 @@ class BatchedSpeech(BatchedSession):
                 return False
             self.track.cut(script)
             if self.track.idle:
-                self.end(script.ending())
+                self.end(self._ending())
             return False
         if not script.speaking:
             return self.track.frames == script.made and self._begin()  # the next prompt may need the last frames
@@ -136,9 +141,14 @@ class BatchedSpeech(BatchedSession):
                 sounds[prompt.speaker_row] += upload(request.voice.embedding, batch.device).to(sounds.dtype)
             if self._reference is not None:
                 sounds[-len(self._reference) :] += batch.model.embed_frames(upload(self._reference, batch.device))
+                codes = np.full((CODEBOOKS, len(prompt)), -1)  # a page's key must cover these too
+                codes[:, -len(self._reference) :] = self._reference.T
+                rows = np.vstack((rows, codes))
         assert self.seen is not None
         self.seen.zero_()
-        batch.start(self, rows, script.seed, [request.sampling, request.predictor_sampling or request.sampling])
+        voice = request.voice.embedding.tobytes() if request.voice else b""
+        salt = ascii((request.cache_salt, prompt.speaker_row)).encode() + voice
+        batch.start(self, rows, script.seed, [request.sampling, request.predictor_sampling or request.sampling], salt)
         batch.biases[self.slot] = batch.audio_only
         return True
 
@@ -168,13 +178,14 @@ class SpeechBatch(Batch[BatchedSpeech]):
     def embed(self, text_ids: Tensor, sources: Tensor) -> Tensor:
         return self.tables.texts[text_ids] + self.sounds[sources]
 
-    def take_prompt(self, session: BatchedSpeech, row: int) -> np.ndarray:
-        part = super().take_prompt(session, row)
-        if (voiced := session.voiced) is not None:
-            start, count = SLOTS + 1 + row, part.shape[1]
-            self.sounds[start : start + count], part[3] = voiced[:count], np.arange(start, start + count)
-            session.voiced = None if session.prompt is None else voiced[count:]
-        return part
+    def piece(self, session: BatchedSpeech, inputs: np.ndarray, position: int, row: int) -> np.ndarray:
+        if session.voiced is None:
+            return inputs
+        start, count = SLOTS + 1 + row, inputs.shape[1]
+        self.sounds[start : start + count] = session.voiced[position : position + count]
+        if position + count == len(session.voiced):
+            session.voiced = None
+        return np.stack((inputs[0], np.arange(start, start + count)))
 
     def draw(self, draws: Tensor, traced: bool) -> tuple[Tensor, ...]:
         run = kernels.for_tensor(draws, "batched")

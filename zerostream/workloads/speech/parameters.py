@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zerostream.core.parameters import Parameters, parameter, path_parameter, sampling_parameter, seed_parameter
+from zerostream.core.parameters import (
+    Parameters,
+    parameter,
+    path_parameter,
+    salt_parameter,
+    sampling_parameter,
+    seed_parameter,
+)
 from zerostream.media.documents import READERS
 from zerostream.media.text import MAX_CHARACTERS
 from zerostream.workloads.speech.cloning.clip import FORMATS, MAX_SECONDS, MIN_SECONDS
@@ -54,3 +61,4 @@ class SpeechParameters(Parameters):
         "A preset voice for the lines that begin with each name, as in ANNA=serena.", kw_only=True, flag=False
     )
     say: dict[str, str] | str | None = parameter("Pronunciations, as in Mott=Mot.", kw_only=True, flag=False)
+    cache_salt: str = salt_parameter()

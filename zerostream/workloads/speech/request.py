@@ -55,6 +55,7 @@ class SpeechRequest(Request):
     open_text: bool = False
     """The text is sent in pieces while it is spoken, and `segments` is empty."""
     chunk_frames: tuple[int, ...] = RAMP
+    cache_salt: str = ""
 
     @property
     def cap(self) -> int:

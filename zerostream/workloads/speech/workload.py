@@ -133,6 +133,7 @@ class Speech(SpeechWorkload):
             segment_frames=config.max_frames,
             path=given.path,
             open_text=open_text,
+            cache_salt=given.cache_salt,
         )
 
     @torch.no_grad()

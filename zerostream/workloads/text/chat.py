@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from tokenizers import Tokenizer
@@ -15,8 +18,11 @@ from tokenizers.decoders import DecodeStream
 from optim.measure.tally import summary
 from zerostream.core.errors import CheckpointError, RequestError
 from zerostream.weights import seeded
+from zerostream.workloads.text import calls, dialogue
+from zerostream.workloads.text.calls import CallFormat
+from zerostream.workloads.text.tools import Tool
 
-Conversation = str | Sequence[Mapping[str, str]]
+Conversation = str | Sequence[Mapping[str, Any]]
 """Messages, each with a `role` and a `content`. A string is one message from the user."""
 
 _SLOT = "\ue000message\ue000"
@@ -36,6 +42,21 @@ class Chat(Protocol):
 
     def encode(self, message: Conversation, think: bool = False) -> list[int]:
         """The prompt for a conversation, ending where the reply starts."""
+
+    def encode_with_tools(
+        self, messages: Sequence[dialogue.Message], tools: Sequence[Tool], think: bool = False
+    ) -> tuple[list[int], CallFormat]:
+        """The same where tools are offered or have been called, and how the prompt asks for calls to be written."""
+
+    @property
+    def markers(self) -> Mapping[str, int]:
+        """Those of `calls.MARKERS` that are single tokens."""
+
+    def with_markers(self) -> Chat:
+        """One that decodes `markers`, even if they are special tokens."""
+
+    def vocabulary(self, size: int, end_tokens: Sequence[int]) -> Any:
+        """llguidance's view of the tokenizer, or None if there is none."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
@@ -73,24 +94,39 @@ class TemplateChat:
         self._template: str = self._tokenizer.get_chat_template()
         self.thinks = "enable_thinking" in self._template
         self.end_token = self._turn_end()
+        self.markers = {text: number for number, text in self._controls.items() if text in calls.MARKERS}
+        self._spelt = re.compile("|".join(map(re.escape, self._controls.values())) or "(?!)")
+        # Such a token is found after normalising, which may make it out of other characters.
+        self._normalizer = self._backend.normalizer if any(added[each].normalized for each in self._controls) else None
 
     def encode(self, message: Conversation, think: bool = False) -> list[int]:
-        messages, tokenizer = [self._without_thoughts(each) for each in _messages(message)], self._backend
-        if self._controls.keys() & _ids(tokenizer, "".join(each["content"] for each in messages)):
-            breaks = {ord(control[0]): control[0] + _BREAK for control in self._controls.values()}
-            messages = [{**each, "content": each["content"].translate(breaks)} for each in messages]
-            tokenizer = self._mending
-        try:
-            prompt = self._render(messages, think)
-        except Exception as error:
-            raise RequestError(f"This model's chat template refuses the conversation ({summary(error)}).") from error
-        return _ids(tokenizer, prompt)
+        return self._encode(_messages(message), (), think)
+
+    def encode_with_tools(
+        self, messages: Sequence[dialogue.Message], tools: Sequence[Tool], think: bool = False
+    ) -> tuple[list[int], CallFormat]:
+        if format := self._call_format:
+            with suppress(RequestError):  # a template is stricter about some conversations when they have tools
+                return self._encode(dialogue.fitted(messages, format), tools, think), format
+        with suppress(RequestError):
+            return self._encode(dialogue.described(messages, tools), (), think), calls.DESCRIBED
+        return self._encode(dialogue.described(messages, tools, system=False), (), think), calls.DESCRIBED
+
+    def with_markers(self) -> TemplateChat:
+        twin = copy.copy(self)
+        twin._silent = self._silent - set(self.markers.values())
+        return twin
+
+    def vocabulary(self, size: int, end_tokens: Sequence[int]) -> Any:
+        from llguidance import LLTokenizer
+
+        return LLTokenizer(self._backend.to_str(), max(size, self._backend.get_vocab_size()), list(end_tokens))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(list(tokens), skip_special_tokens=True)
+        return self._backend.decode([token for token in tokens if token not in self._silent], skip_special_tokens=False)
 
     def decoder(self) -> Callable[[int], str]:
-        stream, held = DecodeStream(skip_special_tokens=True), list[int]()
+        stream, held = DecodeStream(skip_special_tokens=False), list[int]()
 
         def step(token: int) -> str:
             if token in self._silent or (spelling := self._backend.id_to_token(token)) is None:
@@ -105,10 +141,42 @@ class TemplateChat:
 
         return step
 
-    def _render(self, messages: Sequence[Mapping[str, str]], think: bool = False) -> str:
+    def _encode(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool], think: bool) -> list[int]:
+        given: list[Any] = [[self._without_thoughts(each) for each in messages], tools]
+        tokenizer = self._backend
+        said = "".join([*(each["content"] for each in given[0]), *_strings(given)])
+        if self._spelt.search(said + (self._normalizer.normalize_str(said) if self._normalizer else "")):
+            breaks = {ord(control[0]): control[0] + _BREAK for control in self._controls.values()}
+            given, tokenizer = _translated(given, breaks), self._mending
+        try:
+            prompt = self._render(given[0], think, given[1])
+        except Exception as error:
+            raise RequestError(f"This model's chat template refuses the conversation ({summary(error)}).") from error
+        return tokenizer.encode_batch_fast([prompt], add_special_tokens=False)[0].ids  # `encode` holds the GIL
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], think: bool = False, tools: Sequence[Tool] = ()) -> str:
+        # Llama's template takes the first turn for the user's, unless it is told to put the tools elsewhere.
+        first = next((each["role"] for each in messages if each["role"] != "system"), None)
+        settings = {"enable_thinking": think, "tools_in_user_message": first == "user"}
         return self._tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=think
+            list(messages), list(tools) or None, tokenize=False, add_generation_prompt=True, **settings
         )
+
+    @cached_property
+    def _call_format(self) -> CallFormat | None:
+        """How the template writes an earlier call, if it shows the model its tools and that is a form that we read."""
+        tool = {"type": "function", "function": {"name": "NAME", "description": "PURPOSE", "parameters": {}}}
+        call = {"id": "123456789", "type": "function", "function": {"name": "NAME", "arguments": {"a": 1}}}
+        result = {"role": "tool", "content": "2", "tool_call_id": "123456789"}
+        turns = [*_messages("Hi"), {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+        try:
+            written = re.sub(r"\s|\[CALL_ID\]\d*", "", self._render(turns, tools=[tool]))
+        except Exception:
+            return None
+        for format in (calls.QWEN, calls.MISTRAL, calls.MISTRAL_SMALL, calls.LLAMA):
+            if "PURPOSE" in written and re.sub(r"\s", "", format.opening + format.head) + '{"a":1}' in written:
+                return format
+        return None
 
     def _turn_end(self) -> int | None:
         """The control token that the template puts after a reply, or else the tokenizer's own end token."""
@@ -120,7 +188,7 @@ class TemplateChat:
         found = [number for number, control in self._controls.items() if after.startswith(control)]
         return max(found, key=lambda number: len(self._controls[number]), default=self._tokenizer.eos_token_id)
 
-    def _without_thoughts(self, message: Mapping[str, str]) -> Mapping[str, str]:
+    def _without_thoughts(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """The template would drop an earlier reply's thinking itself, but cannot once the tags are broken."""
         if message["role"] != "assistant" or "</think>" not in self._template or "</think>" not in message["content"]:
             return message
@@ -137,24 +205,47 @@ class TemplateChat:
         return Tokenizer.from_str(json.dumps(parts))
 
 
-def _messages(conversation: Conversation) -> Sequence[Mapping[str, str]]:
+def _messages(conversation: Conversation) -> Sequence[Mapping[str, Any]]:
     return [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
 
 
-def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False).ids
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | Sequence):
+        for each in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings(each)
+
+
+def _translated(value: Any, table: Mapping[int, str]) -> Any:
+    if isinstance(value, str):
+        return value.translate(table)
+    if isinstance(value, Mapping):
+        return {key.translate(table): _translated(each, table) for key, each in value.items()}
+    return [_translated(each, table) for each in value] if isinstance(value, Sequence) else value
 
 
 class SeededChat:
     """For random weights, which have no tokenizer."""
 
-    end_token, thinks = None, False
+    end_token, thinks, markers = None, False, MappingProxyType[str, int]({})
 
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
 
     def encode(self, message: Conversation, think: bool = False) -> list[int]:
         return seeded.encode("\n".join(each["content"] for each in _messages(message)), self._vocabulary)
+
+    def encode_with_tools(
+        self, messages: Sequence[dialogue.Message], tools: Sequence[Tool], think: bool = False
+    ) -> tuple[list[int], CallFormat]:
+        return self.encode(dialogue.described(messages, tools)), calls.DESCRIBED
+
+    def with_markers(self) -> SeededChat:
+        return self
+
+    def vocabulary(self, size: int, end_tokens: Sequence[int]) -> None:
+        return None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(map(seeded.spell, tokens))

@@ -12,10 +12,10 @@ from optim import DecoderConfig, Sampling
 from optim.layers.decoder import ARCHITECTURES
 from zerostream.core.errors import CheckpointError
 from zerostream.weights import generation, seeded
-from zerostream.weights.checkpoints import Weights, fill, read_json, reading
+from zerostream.weights.checkpoints import Weights, read_json, reading
 from zerostream.weights.hub import Source
 from zerostream.workloads.text.chat import TemplateChat
-from zerostream.workloads.text.model import MAX_CAPACITY, TextConfig, TextNetwork
+from zerostream.workloads.text.model import MAX_CAPACITY, SINGLE_CAPACITY, TextConfig, TextNetwork
 from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS
 
 REVISIONS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
@@ -69,7 +69,7 @@ def _model_config(folder: Path) -> Any:
     if written.get("quantization_config"):
         raise CheckpointError("This checkpoint is quantised: use its BF16 original, and the fp8 switch.")
     with reading(folder / "config.json"):
-        positions = written.get("max_position_embeddings") or MAX_CAPACITY
+        positions = written.get("max_position_embeddings") or SINGLE_CAPACITY
         return AutoConfig.for_model(**{**written, "max_position_embeddings": positions})
 
 
@@ -103,5 +103,5 @@ def load_network(config: TextConfig, source: Source | None) -> tuple[TextNetwork
     with torch.device("meta"):
         model = TextNetwork(config)
     if weights is None:
-        return fill(model, model.checkpoint_layout(), seeded.tensor), "seeded"
+        return seeded.on_host(model, model.checkpoint_layout()), "seeded"
     return weights.fill(model, model.checkpoint_layout(), UNUSED_TENSORS), "seeded" if weights.seeded else "trained"

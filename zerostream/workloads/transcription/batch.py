@@ -17,7 +17,7 @@ from torch import Tensor
 
 from optim import Options, Sampling, kernels
 from optim.batching.buckets import WIDTH
-from optim.batching.plan import places
+from optim.batching.plan import Shape, places
 from optim.kernels.whisper import TOKEN
 from optim.measure import tally
 from optim.quantisation.weight_only import operands
@@ -94,9 +94,10 @@ class WhisperBatch(Batch[Any]):
         x = self.model.table[tokens] + self.model.positions[positions]
         return (x - (self.token_means[tokens] + self.position_means[positions])).to(x.dtype)
 
-    def feed(self, rows: Tensor) -> None:
-        caches, positions, text_ids, sources = rows
-        run, own, decoder = kernels.for_tensor(rows, "batched"), kernels.for_tensor(rows, "whisper"), self.decoder
+    def feed(self, plan: Tensor, shape: Shape) -> None:
+        (text_ids, sources, positions), shares, tiles = shape.split(plan)
+        run, own, decoder = kernels.for_tensor(plan, "batched"), kernels.for_tensor(plan, "whisper"), self.decoder
+        reads = decoder.reads(shares, tiles)
         x, audios, fused = (
             self.embed(text_ids, sources, positions),
             self.audios[sources] * (positions >= 0),
@@ -116,9 +117,9 @@ class WhisperBatch(Batch[Any]):
         layer: Any
         for index, layer in enumerate(self.model.layers):
             normed, x = add_norm(delta, x, layer.attention_norm)
-            where = (caches, positions, decoder.page, index, decoder.cos, decoder.sin)
+            where = (reads, decoder.page, index, decoder.cos, decoder.sin)
             normed, x = add_norm(
-                project(run.attend(project(normed, layer.qkv), *where), layer.out), x, layer.cross_norm
+                project(run.attend_pages(project(normed, layer.qkv), *where), layer.out), x, layer.cross_norm
             )
             heard = own.attend_audio(project(normed, layer.cross_q), audios, self.like, index)
             normed, x = add_norm(project(heard, layer.cross_out), x, layer.mlp_norm)
