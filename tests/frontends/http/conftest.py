@@ -31,6 +31,16 @@ def server(_shared):
     _shared.settle()
 
 
+@pytest.fixture(scope="module")
+def calling(tmp_path_factory):
+    """A server whose chat model calls the tools that it is offered."""
+    from tests.frontends.http.running import running
+    from tests.workloads.text.calling import Scripted, write_family
+
+    with running({"text": Scripted(str(write_family(tmp_path_factory.mktemp("calling"), "qwen")))}) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def solo():
     """The Python API's samples."""

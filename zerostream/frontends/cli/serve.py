@@ -15,6 +15,7 @@ from zerostream.serving.service import QUEUE, Service, checked_idle_seconds
 from zerostream.weights.hub import Source
 from zerostream.weights.seeded import SEEDED_MODELS
 from zerostream.workloads.registry import WORKLOADS
+from zerostream.workloads.text.spec import add_context_flag
 
 
 def add_commands(add: Add) -> None:
@@ -50,6 +51,7 @@ def _serve_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--voices", metavar="FOLDER", help=voices)
     kernels = "the kernels for a request over HTTP that names none (default: auto, which on a GPU is batched)"
     parser.add_argument("--path", choices=("auto", "single", "batched"), help=kernels)
+    add_context_flag(parser)
     parser.add_argument("--slots", type=int, metavar="N", help="the most requests that a workload runs at once")
     parser.add_argument("--queue", type=int, default=QUEUE, metavar="N", help=f"the most that wait (default: {QUEUE})")
     idle = "free the GPU's memory after this long with no request; the next one loads its model again"
