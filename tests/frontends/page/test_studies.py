@@ -94,7 +94,7 @@ def test_an_ablation_can_be_stopped_and_run_again_for_a_chart_verdicts_and_code(
     result = part(page, "result")
     expect(result).to_contain_text("2 streams ran at once")
     expect(result.locator("h2")).to_contain_text("Winning set:")
-    expect(shown(result.locator("svg")).locator("circle")).to_have_count(4)
+    expect(shown(result.locator("svg")).locator("circle")).to_have_count(2)  # only int8 ran
     expect(result).to_contain_text("It did not run: CUDA graphs need a GPU.")
     expect(result.locator("pre")).to_contain_text("import optim")
 
