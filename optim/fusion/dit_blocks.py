@@ -159,6 +159,8 @@ def _attend_to(q: Tensor, prompt: Tensor, linears: Sequence[nn.Module], norm: An
 def _place(products: Sequence[Product], norms: Any, rotary: Tensor | None, heads: Sequence[Tensor], start: int) -> None:
     """The values come last, and are neither normed nor rotated."""
     run = row_kernels(heads[0])
+    if rotary is not None and rotary.shape[0] != heads[0].shape[1]:  # the kernel would read out of bounds
+        raise ValueError(f"There are {heads[0].shape[1]} tokens, and {rotary.shape[0]} rotary positions.")
     for each, norm, out in zip(products, norms, heads, strict=False):
         run.place_heads(each, norm.weight, norm.eps, rotary, out, start)
     run.place_heads(products[-1], None, 0.0, None, heads[-1], start)

@@ -59,6 +59,13 @@ def test_wan_takes_a_picture_and_a_timestep_for_each_token(device):
     assert check(model, given, 1e-4).counts["fusion"] == 2
 
 
+def test_too_few_positions_are_an_error_as_in_the_original(device):
+    model = denoiser("flux").to(device)
+    given = inputs("flux", model.proj_out.weight)
+    with pytest.raises(ValueError, match="29 tokens, and 28 rotary positions"):
+        optim.fuse(model)(**given | {"img_ids": given["img_ids"][1:]})
+
+
 def test_an_argument_that_the_kernels_do_not_take_goes_to_the_original_with_a_reason():
     model = denoiser("flux")
     masked = {"joint_attention_kwargs": {"attention_mask": torch.rand(2, 1, 29, 29) > 0.3}}
