@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Generic
 
 from optim.accelerator import pipelines, transforms
-from optim.accelerator.form import Shared, form, plain
+from optim.accelerator.form import Shared, form, merging_apart, plain
 from optim.accelerator.pipelines import P
 from optim.aot.store import Store
 from optim.options import Options
@@ -45,9 +45,10 @@ class Accelerator(Generic[P]):
 
     def under(self, use: Use) -> P:
         model, options = self.model, _parsed(use)
-        return pipelines.rebuilt(
+        fast = pipelines.rebuilt(
             model, lambda name, part: form(part, self._shared[name], options, name, pipelines.unsuited(model, name))
         )
+        return merging_apart(fast)  # a pipeline merges into its text encoders' layers itself
 
 
 def _parsed(use: Use) -> Options:

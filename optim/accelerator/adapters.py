@@ -60,11 +60,12 @@ def settle(model: nn.Module) -> None:
     """Unmerge what is disabled. PEFT leaves that to the next `forward`, and these layers' own does not run."""
     for layer in layers(model):
         if layer.disable_adapters and layer.merged:
+            unshare(layer)
             layer.unmerge()
 
 
 def unshare(model: nn.Module) -> None:
-    """Give each adapted layer weights of its own, so that merging does not write to those of the original."""
+    """Give each adapted layer weights of its own, so that merging and unmerging spare the original's."""
     for layer in layers(model):
         table = layer.get_base_layer()._parameters
         table.update(copy.deepcopy(dict(table)))

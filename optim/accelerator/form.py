@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -18,8 +18,8 @@ from torch.utils import _pytree as pytree
 from optim import hardware
 from optim.accelerator import adapters
 from optim.accelerator.calls import NOT_YET
-from optim.accelerator.pipelines import is_autoencoder
-from optim.accelerator.state import Sample, State
+from optim.accelerator.pipelines import P, components, is_autoencoder
+from optim.accelerator.state import ModuleState, Sample
 from optim.accelerator.stock import StockModel, skip
 from optim.accelerator.transforms import Packages
 from optim.aot.store import Store
@@ -28,7 +28,7 @@ from optim.measure import tally
 from optim.options import Options
 
 ENTRIES = ("forward", "generate", "encode", "decode")
-MERGES = ("fuse_lora", "merge_adapter", "merge_and_unload")
+MERGES = ("fuse_lora", "unfuse_lora", "merge_adapter", "unmerge_adapter", "merge_and_unload")
 _FORM = "_accelerated"
 _IGNORED = frozenset((*ENTRIES, *MERGES, _FORM, "generation_config"))
 
@@ -46,7 +46,7 @@ class Shared:
     def __reduce__(self) -> tuple[Any, ...]:
         return Shared, (self.packages.store,)
 
-    def built(self, fast: nn.Module, state: State, scale: float, copies: bool) -> StockModel:
+    def built(self, fast: nn.Module, state: ModuleState, scale: float, copies: bool) -> StockModel:
         """With `copies`, the call will use copies of the weights, which a write to those would leave behind."""
         if state.value is not self.source[0] and state.value == self.source[0]:
             state.value = self.source[0]
@@ -70,7 +70,7 @@ class Form:
     adapters: Any
     """The original's, when it was cloned."""
     replaced: dict[str, Any] = field(default_factory=dict)
-    state: State | None = None
+    state: ModuleState | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Form, (self.shared, self.options, self.component, self.unsuited, type(None), None, self.replaced)
@@ -84,7 +84,7 @@ class Form:
         with self.shared.lock, torch.no_grad():  # graphs and caches serve one call at a time
             if self.state is None or self.state.modules_changed(fast) or self.state.objects_changed():
                 adapters.settle(fast)
-                self.state = State(fast, _IGNORED)
+                self.state = ModuleState(fast, _IGNORED)
             copies = options.fp8 or options.int8 or name == "generate"
             stock = self.shared.built(fast, self.state, adapters.call_scale(kwargs), copies)
             if name == "generate":
@@ -92,7 +92,7 @@ class Form:
             else:
                 result = stock.forward(options, args, kwargs, name)
             if self.state.objects_changed() and not self.state.modules_changed(fast):  # the call's own doing
-                self.state = State(fast, _IGNORED)
+                self.state = ModuleState(fast, _IGNORED)
                 self.shared.source = self.state.value, *self.shared.source[1:]
             return result
 
@@ -131,15 +131,23 @@ def form(model: M, shared: Shared, options: Options, component: str, unsuited: M
     for part in fast.modules():  # or weighting a LoRA here would weight it in the original
         vars(part).update({key: copy.copy(held) for key, held in vars(part).items() if type(held) in (list, dict)})
     names = [name for name in ENTRIES[: 4 if is_autoencoder(fast) else 2] if callable(getattr(fast, name, None))]
-    merges = [name for name in MERGES if callable(getattr(fast, name, None))]
     if options.names:
-        replaced = {name: vars(fast)[name] for name in names if name in vars(fast)}
+        # An offloading hook calls `_old_forward`, and puts that back as `forward` whenever a pipeline renews it.
+        hooked = "_hf_hook" in vars(fast) and isinstance(fast.forward, partial)
+        slots = {name: "_old_forward" if hooked and name == "forward" else name for name in names}
+        replaced = {name: vars(fast)[slot] for name, slot in slots.items() if slot in vars(fast)}
         held = Form(shared, options, component, unsuited, weakref.ref(model), adapters.summary(model), replaced)
         vars(fast)[_FORM] = held
-        for name in names:
-            vars(fast)[name] = MethodType(_entry(getattr(type(fast), name, nn.Module.forward), name), fast)
-    for name in merges:
-        vars(fast)[name] = MethodType(_merge(name), fast)
+        for name, slot in slots.items():
+            vars(fast)[slot] = MethodType(_entry(getattr(type(fast), name, nn.Module.forward), name), fast)
+    return merging_apart(fast)
+
+
+def merging_apart(fast: P) -> P:
+    """Have a model or a pipeline merge its adapters into weights of its own, and not those that it shares."""
+    for name in MERGES:
+        if callable(getattr(fast, name, None)):
+            vars(fast)[name] = MethodType(_merge(name), fast)
     return fast
 
 
@@ -149,11 +157,11 @@ def plain(model: M) -> M:
     if (held := vars(twin).pop(_FORM, None)) is not None:
         for name in (*ENTRIES, *MERGES):
             vars(twin).pop(name, None)
-        vars(twin).update({name: carried(own, twin) for name, own in held.replaced.items()})
+        vars(twin).update({name: _carried(own, twin) for name, own in held.replaced.items()})
     return twin
 
 
-def carried(function: Any, twin: nn.Module) -> Any:
+def _carried(function: Any, twin: nn.Module) -> Any:
     """A `forward` that was set on the instance, for `twin`."""
     mine = isinstance(function, MethodType) and type(function.__self__) is type(twin)
     return MethodType(function.__func__, twin) if mine else function
@@ -174,7 +182,8 @@ def _entry(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 def _merge(name: str) -> Callable[..., Any]:
     def merge(fast: Any, *args: Any, **kwargs: Any) -> Any:
-        adapters.unshare(fast)
+        for part in components(fast).values():
+            adapters.unshare(part)
         inherited = getattr(type(fast), name, None)
         return inherited(fast, *args, **kwargs) if inherited else fast.__getattr__(name)(*args, **kwargs)
 
@@ -184,6 +193,8 @@ def _merge(name: str) -> Callable[..., Any]:
 def _obstacle(fast: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     if torch._C._is_any_autocast_enabled():
         return "autocast is on, so cast the model instead"
+    if type(vars(fast).get("_hf_hook")).__name__ == "CpuOffload":
+        return "the model is offloaded between calls, and what the switches build would stay on the GPU"
     if kwargs.get("adapter_names") is not None:
         return "each row has an adapter of its own"
     if name != "generate" and torch.is_grad_enabled():

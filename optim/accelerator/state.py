@@ -21,7 +21,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _IDLE = set(vars(nn.Module())) - {"training", *_TABLES, *_HOOKS}
 
 
-class State:
+class ModuleState:
     """`value` is all that the host knows of the modules of `model`, and is equal for its clones.
 
     Making it takes a tenth of a second for a large model. So it also keeps a shallow copy of each table that it met,

@@ -109,6 +109,32 @@ def test_a_lora_that_is_merged_and_unloaded_between_two_calls_is_seen_and_spares
     assert torch.equal(draw(pipe), before)
 
 
+@pytest.mark.parametrize("undo", ["unfuse_lora", "disable_lora"])
+def test_undoing_a_merge_that_was_made_before_spares_the_original(undo):
+    pytest.importorskip("peft")
+    pipe = pipes.pipeline("flux")
+    bare = draw(pipe, 16, 16)
+    pipe.load_lora_weights(lora(pipe))
+    pipe.fuse_lora()
+    fast, merged = optim.accelerate(pipe, "fusion"), draw(pipe, 16, 16)
+    getattr(fast, undo)()
+    assert relative_error(draw(fast, 16, 16), merged if undo == "unfuse_lora" else bare) < 1e-4
+    assert torch.equal(draw(pipe, 16, 16), merged)
+
+
+def test_a_text_encoders_lora_is_followed_and_merging_it_spares_the_original():
+    config = pytest.importorskip("peft").LoraConfig(r=4, target_modules=["v_proj", "fc1"], init_lora_weights=False)
+    pipe = pipes.pipeline("flux")
+    fast = optim.accelerate(pipe, "fusion")
+    before = draw(pipe, 16, 16)
+    draw(fast, 16, 16)
+    fast.text_encoder.add_adapter(config)
+    adapted = draw(fast, 16, 16)
+    fast.fuse_lora(components=["text_encoder"])
+    assert relative_error(draw(fast, 16, 16), adapted) < 1e-4 < relative_error(adapted, before)
+    assert torch.equal(draw(pipe, 16, 16), before)
+
+
 def test_the_original_and_the_clone_have_loras_of_their_own_and_a_mix_up_is_named():
     pytest.importorskip("peft")
     pipe = pipes.pipeline("flux")
@@ -119,6 +145,21 @@ def test_the_original_and_the_clone_have_loras_of_their_own_and_a_mix_up_is_name
     pipe.disable_lora()
     with pytest.warns(UserWarning, match="the original's were changed after accelerate"):
         draw(fast)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_an_offloaded_pipeline_runs_as_it_is_and_says_so_at_every_call(first):
+    pytest.importorskip("accelerate")
+    pipe = pipes.pipeline("flux")
+    expected = draw(pipe, 16, 16)
+    if first:
+        pipe.enable_model_cpu_offload(device="cpu")
+    fast = optim.accelerate(pipe, "int8")
+    if not first:
+        fast.enable_model_cpu_offload(device="cpu")
+    for _ in range(2):
+        found, tally = tallied(draw, fast, 16, 16)
+        assert (torch.equal(found, expected), "offloaded" in tally.skipped["int8"]) == (True, True)
 
 
 def test_giving_up_the_originals_frees_them_and_refuses_a_merge():
