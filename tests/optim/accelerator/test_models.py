@@ -29,25 +29,25 @@ class Row:
     given: str
     engages: str
     """Under `all` on a CPU, where there are no graphs."""
-    bounds: tuple[float, float]
-    """With `fp8` and with `int8`: mean KL where the model generates, and otherwise the output's relative error."""
+    too_far: str = ""
+    """The format that exceeds the product's limits on this model."""
     compiled: bool = False
 
 
 ROWS = [
-    Row("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", "text", "aoti fp8 fusion", (0.05, 0.003)),
-    Row("distilbert/distilgpt2", "AutoModelForCausalLM", "text", "fp8", (0.05, 0.003)),
-    Row("google-t5/t5-small", "AutoModelForSeq2SeqLM", "text", "aoti fp8", (0.05, 0.003)),
-    Row("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "speech", "aoti fp8", (0.05, 0.003)),
-    Row("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "text", "aoti fp8", (0.1, 0.03), compiled=True),
+    Row("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", "text", "aoti fp8 fusion"),
+    Row("distilbert/distilgpt2", "AutoModelForCausalLM", "text", "fp8"),
+    Row("google-t5/t5-small", "AutoModelForSeq2SeqLM", "text", "aoti fp8"),
+    Row("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "speech", "aoti fp8"),
+    Row("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "text", "aoti fp8", compiled=True),
     Row(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        *("AutoModelForSequenceClassification", "text", "aoti fp8", (0.25, 0.03)),
+        *("AutoModelForSequenceClassification", "text", "aoti fp8", "fp8"),
     ),
-    Row("facebook/dinov2-small", "AutoModel", "picture", "aoti fp8", (0.2, 0.05)),
-    Row("microsoft/resnet-50", "AutoModelForImageClassification", "picture", "aoti", (1e-4, 1e-4)),
-    Row("facebook/wav2vec2-base-960h", "AutoModelForCTC", "speech", "aoti fp8", (0.1, 0.05)),
-    Row("a diffusers transformer, with random weights", "", "latent", "aoti fp8", (0.1, 0.03), compiled=True),
+    Row("facebook/dinov2-small", "AutoModel", "picture", "aoti fp8", "fp8"),
+    Row("microsoft/resnet-50", "AutoModelForImageClassification", "picture", "aoti"),
+    Row("facebook/wav2vec2-base-960h", "AutoModelForCTC", "speech", "aoti fp8"),
+    Row("a diffusers transformer, with random weights", "", "latent", "aoti fp8 fusion", compiled=True),
 ]
 
 
@@ -63,9 +63,8 @@ def prepare(row):
     if row.given == "text":
         inputs = dict(transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt"))
     elif row.given == "picture":
-        picture = pytest.importorskip("PIL.Image").open(ROOT / "docs/images/comparison.png").convert("RGB")
-        pixels = torch.tensor(bytearray(picture.resize((112, 112)).tobytes())).view(1, 112, 112, 3)
-        inputs = {"pixel_values": (pixels.permute(0, 3, 1, 2).contiguous() / 255 - 0.45) / 0.225}
+        blobs = torch.randn(1, 3, 7, 7, generator=torch.Generator().manual_seed(0))
+        inputs = {"pixel_values": torch.nn.functional.interpolate(blobs, 112, mode="bicubic")}
     else:
         pytest.importorskip("av")
         from examples.whisper_stream import RATE, read
@@ -85,7 +84,8 @@ def test_a_model_gives_its_stock_result(row):
     store, reference = Store(compile=compiles), attempt(model, run, 0, Trial())
     lossless = optim.accelerate(model, "fusion,steady_graph")
     with Tally().active():
-        torch.testing.assert_close(run(lossless), run(model), atol=0, rtol=0)
+        rounding = 1e-4 if row.given == "latent" else 0  # a fused block adds in another order
+        torch.testing.assert_close(run(lossless), run(model), atol=rounding, rtol=0)
     with Tally().active() as tally:
         with_fp8 = attempt(optim.accelerate(model, "all", store=store), run, 0, reference).fidelity(reference)
 
@@ -97,7 +97,11 @@ def test_a_model_gives_its_stock_result(row):
     report = optim.ablate(model, run, "int8", budget=0.1)
     errors = [each.latent_error if each.kl is None else each.kl for each in (with_fp8, report.arms[1].fidelity)]
     print(row.name, dict(tally.counts), tally.skipped, errors, report, sep="\n")
-    assert all(error <= bound for error, bound in zip(errors, row.bounds, strict=True)), errors
+    assert (with_fp8.acceptable, report.arms[1].fidelity.acceptable) == (row.too_far != "fp8", row.too_far != "int8")
+    if row.too_far:
+        refused = optim.ablate(model, run, row.too_far, budget=0.1)
+        (effect,) = refused.effects
+        assert (effect.verdict, "too far" in effect.reason, refused.winner) == ("skip", True, "none")
     assert (errors[1] > 0) == ("fp8" in row.engages) == (report.arms[1].engaged == ["int8"])
 
     scope = {"model": model}

@@ -52,6 +52,15 @@ def test_a_switch_that_is_faster_wins_unless_it_moves_the_output():
     assert (report.winner, report.effects[0].reason) == ("none", "It moves the output too far from all-off.")
 
 
+def test_a_switch_that_did_not_run_has_no_speed_up():
+    """Any switch moves this model onto our decoder, so its arm is faster or slower all the same."""
+    report = optim.ablate(
+        chat_model(), lambda m: m.generate(PROMPTS[1:2], max_new_tokens=2), "steady_graph", budget=0.1
+    )
+    (row,) = (line for line in str(report).splitlines() if line.startswith("steady_graph"))
+    assert ("It did not run" in row, "×" in row, report.winner) == (True, False, "none")
+
+
 def test_a_beam_search_is_compared_step_by_step():
     ids = torch.tensor([[3, 4, 5]])
     report = optim.ablate(generating("t5"), lambda m: m.generate(ids, num_beams=2, max_length=4), "int8", budget=0.1)
