@@ -67,6 +67,8 @@ class OwnModel(Workload):
         self.dtype = next(pipelines.main(model).parameters(), torch.empty(0)).dtype
         if self.dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"The page runs a model in bfloat16 or float32, and this one is {self.dtype}.")
+        if pipelines.comes_from(pipelines.main(model), "diffusers"):
+            vars(self)["extras"] = ("fp8_attention",)
         vars(self)["parameters"] = parameters = _parameters(run)
         self.request = MethodType(request_method(parameters, OwnRequest), self)
 

@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import re
 import threading
 import wave
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from tests.helpers import ROOT, run, runner_for
 from tests.hub import downloaded
 from tests.optim.accelerator.test_generate import chat_model
 from tests.space.platform import zero_gpu
-from zerostream.compare import report
+from zerostream.compare import Compare, Outputs, report
 from zerostream.workloads.own_model import OwnModel
 
 gradio_client = pytest.importorskip("gradio_client")
@@ -96,6 +98,56 @@ def test_pictures_and_sounds_are_sent_as_files():
 def test_a_function_that_the_page_cannot_call_is_refused_at_once(function):
     with pytest.raises(TypeError, match="The page"):
         OwnModel(chat_model(), function)
+
+
+def test_text_is_judged_by_the_models_outputs_and_an_argument_may_be_called_path():
+    def classify(model, path: str = "batched"):
+        return f"NEGATIVE ({model(torch.tensor([[5, len(path)]])).logits.softmax(-1).max():.6f})"
+
+    workload = OwnModel(chat_model(), classify)
+    *events, compared = Compare(workload.name, workload.request(), Options(), Options(int8=True), 1).run(
+        runner_for(workload)
+    )
+    (outputs,) = (event for event in events if isinstance(event, Outputs))
+    assert outputs.a != outputs.b
+    assert (0 < compared.fidelity.latent_error < 0.1, compared.fidelity.acceptable) == (True, True)
+    assert "batched" not in compared.dumps()
+
+
+@pytest.mark.browser
+def test_a_pipelines_pictures_are_compared_whole_with_their_psnr(browser, monkeypatch):
+    from tests.frontends.page import driving
+    from tests.optim.accelerator import pipes
+    from zerostream.frontends.page import own_model
+
+    def draw(pipe, prompt: str = pipes.PROMPT):
+        return pipes.draw(pipe, 24, 16, prompt, output_type="pil", num_inference_steps=1)[0].resize((1024, 1536))
+
+    def whole(picture):
+        return picture.evaluate("""(image) => {
+            const box = image.getBoundingClientRect(), holder = image.parentElement;
+            const cropped = holder.scrollHeight > holder.clientHeight + 1 || holder.scrollWidth > holder.clientWidth;
+            return !cropped && box.right <= innerWidth && Math.abs(box.height / box.width - 1.5) < 0.01;
+        }""")
+
+    monkeypatch.setitem(own_model.TABS, "model", None)
+    quiet = {"prevent_thread_lock": True, "quiet": True, "mcp_server": False}
+    app = own_model.launch_model(pipes.pipeline("flux"), draw, server_port=driving.benchmark.free_port(), **quiet)
+    with closing(app), driving.visiting(browser, app.local_url) as page:
+        pictures = driving.shown(page.get_by_alt_text("The output"))
+        driving.shown(page.get_by_label("fp8", exact=True)).check()
+        driving.expect(driving.shown(page.get_by_label("fp8_attention", exact=True))).not_to_be_checked()
+        driving.run(page, "Run")
+        assert whole(pictures)
+        assert "transformer got fp8." in driving.receipt_of(page)["components"]
+        for tab in ("Ablate", "Compare"):
+            driving.click(page, tab, "tab")
+            ticked = driving.shown(page.get_by_role("checkbox", checked=True))
+            assert [box.get_attribute("name") for box in ticked.all()] == ["fp8", "fusion", "steady_graph"]
+        driving.slide(page, "Budget in seconds", 5)
+        driving.run(page, "Run comparison")
+        assert [whole(picture) for picture in pictures.all()] == [True, True]
+        driving.expect(driving.shown(page.get_by_text(re.compile(r"\d dB")).first)).to_be_visible()
 
 
 @pytest.mark.slow
