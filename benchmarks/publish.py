@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.diffusion import table as diffusion_table
 from benchmarks.load import describe
 from benchmarks.load_chart import PUBLISHED, chart
 from benchmarks.race import UNITS
@@ -230,16 +231,25 @@ def books() -> str:
     return f"{first['device']}, {found['date']}. {unmeasured}\n\n{table}"
 
 
+def diffusion() -> str:
+    return diffusion_table(_result("diffusion"))
+
+
 def pages() -> dict[Path, str]:
     """What each generated or partly generated file should hold."""
     one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile, transcription)
-    sections = {make.__name__: make for make in (*one_stream, under_load, published, profile_load, books)}
+    sections = {make.__name__: make for make in (*one_stream, under_load, published, profile_load, diffusion, books)}
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {
         path: marked.sub(
             lambda match: f"<!-- {match[1]} -->\n{sections[match[1]]()}\n<!-- /{match[1]} -->", path.read_text("utf-8")
         )
-        for path in (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "books.md")
+        for path in (
+            ROOT / "README.md",
+            ROOT / "docs" / "performance.md",
+            ROOT / "docs" / "books.md",
+            ROOT / "docs" / "pipelines.md",
+        )
     }
     speech = recorded()["speech"]
     assert isinstance(speech, Ablation)
