@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from optim.layers import rope
 
-if TYPE_CHECKING:
-    from optim.layers.decoder import DecoderConfig
+
+class CacheShape(Protocol):
+    """What a cache needs of a `DecoderConfig`."""
+
+    @property
+    def layers(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def head_dim(self) -> int: ...
+    def frequencies(self) -> Tensor: ...
 
 
 class KVCache:
@@ -19,7 +28,7 @@ class KVCache:
     The caller keeps the stream within `capacity` positions.
     """
 
-    def __init__(self, config: DecoderConfig, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: CacheShape, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
         self.capacity = capacity
         self.held = torch.zeros(
             2, config.layers, config.kv_heads, capacity, config.head_dim, device=device, dtype=dtype

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,13 +18,10 @@ from zerostream.core.errors import RunError
 from zerostream.core.events import Chunk, Ending, Step
 from zerostream.workloads.readback import Readback
 from zerostream.workloads.video import mp4
-from zerostream.workloads.video.config import BLOCK_FRAMES, FPS, frames_in
+from zerostream.workloads.video.config import BLOCK_FRAMES, FPS, VideoConfig, frames_in
 from zerostream.workloads.video.decoders import as_bytes
 from zerostream.workloads.video.request import Cue, VideoRequest
 from zerostream.workloads.video.timeline import Timeline
-
-if TYPE_CHECKING:
-    from zerostream.workloads.video.engine import VideoEngine
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,22 @@ class LatentBlock:
         return self._pictures.wait()
 
 
+class BlockSource(Protocol):
+    """What a session needs of its engine."""
+
+    config: VideoConfig
+    device: torch.device
+    lean: bool
+
+    def blocks(
+        self, request: VideoRequest, options: Options, timeline: Timeline
+    ) -> Generator[LatentBlock | Chunk | None, None, None]: ...
+
+
 class VideoSession(Session):
     request: VideoRequest
 
-    def __init__(self, engine: VideoEngine, request: VideoRequest, options: Options) -> None:
+    def __init__(self, engine: BlockSource, request: VideoRequest, options: Options) -> None:
         self.engine, self.made, self.timeline = engine, 0, Timeline(request.cues)
         self.picture = request.picture or engine.config.picture
         self._dry_at = self._block_began = 0.0
