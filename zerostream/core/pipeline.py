@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from typing import Any, ClassVar, TypeVar
 
 from optim import Options
 from zerostream.core.handle import Handle
@@ -13,7 +13,8 @@ from zerostream.core.requests import Request
 from zerostream.core.state import Priority
 from zerostream.core.workload import Workload
 
-StartChild = Callable[[str, Request, Options, Priority, float], Handle]
+StartChild = Callable[[str, Request, Options | None, Priority, float], Handle]
+T = TypeVar("T")
 
 
 class Scope:
@@ -22,14 +23,29 @@ class Scope:
     def __init__(self, handle: Handle, workloads: Mapping[str, Workload], start: StartChild) -> None:
         self.workloads, self._handle, self._start = workloads, handle, start
         self._children: set[Handle] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._changed = asyncio.Event()
 
     @property
     def cancelled(self) -> bool:
         return self._handle.cancelled
 
+    @property
+    def stalled(self) -> bool:
+        """The caller has fallen far behind."""
+        return self._handle.stalled
+
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._handle.inbox)
+
     def start(
-        self, workload: str, request: Request, options: Options, priority: Priority = Priority.LIVE, deadline: float = 0
+        self,
+        workload: str,
+        request: Request,
+        options: Options | None,
+        priority: Priority = Priority.LIVE,
+        deadline: float = 0,
     ) -> Handle:
         """A child is never refused. `deadline` is when its first chunk is wanted, by `time.perf_counter`."""
         self._children = {child for child in self._children if not child.done.is_set()}
@@ -38,11 +54,30 @@ class Scope:
             child.cancel()
         return child
 
-    async def emit(self, event: Any) -> None:
-        """Give the caller an event, and wait if it has fallen far behind."""
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that is cancelled with the children. If it fails, the pipeline does."""
+
+        def ended(task: asyncio.Task[T]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._handle.fail(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    def put(self, event: Any) -> None:
+        """Give the caller an event."""
         self._handle.put(event)
-        while self._handle.stalled and not self.cancelled:
+
+    async def room(self) -> None:
+        """Wait until the caller is no longer far behind."""
+        while self.stalled and not self.cancelled:
             await self._changed.wait()
+
+    async def emit(self, event: Any) -> None:
+        self.put(event)
+        await self.room()
 
     async def messages(self) -> AsyncIterator[Any]:
         """What the caller sends, until it cancels."""
@@ -62,6 +97,8 @@ class Scope:
     def close(self) -> None:
         for child in self._children:
             child.cancel()
+        for task in self._tasks:
+            task.cancel()
 
 
 class Pipeline(ABC):
@@ -69,6 +106,13 @@ class Pipeline(ABC):
 
     workload: str
     request: Any
+    busy: ClassVar[bool] = False
+    """It keeps a core at work, so a server runs it in another process than the scheduler's."""
+
+    @property
+    def reserves(self) -> tuple[str, ...]:
+        """The workloads of which it must be sure of a slot at once. With none, it queues as a request does."""
+        return ()
 
     @abstractmethod
     def gpu_seconds(self, workload: Workload) -> float: ...

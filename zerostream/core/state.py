@@ -18,6 +18,8 @@ class State(Enum):
 
 
 class Priority(IntEnum):
+    PROMISED = -1
+    """Its call has been admitted already, so it starts first, whatever the load."""
     LIVE = 0
     """Someone is listening. It is admitted only if it can be kept fed."""
     BACKGROUND = 1

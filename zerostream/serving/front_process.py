@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing import get_context
+
+import torch
 
 from zerostream.core.errors import RunError, ZerostreamError
 from zerostream.core.progress import say
 from zerostream.serving.link import Host, LinkedService
 from zerostream.serving.service import BaseService, Service
+
+MAX_PIPELINE_PROCESSES = 4
 
 
 def run_in_front(service: BaseService, front: Callable[[BaseService], object], *own: socket.socket) -> None:
@@ -27,14 +32,20 @@ def run_in_front(service: BaseService, front: Callable[[BaseService], object], *
     if not (sys.platform == "linux" and isinstance(service, Service) and takes_signals):
         front(service)
         return
-    (ours, theirs), service.public = socket.socketpair(), True
+    service.public = True
+    ours, theirs = ([end] for end in socket.socketpair())
+    if "transcription" in service.workloads:  # there may be calls
+        for _ in range(min(MAX_PIPELINE_PROCESSES, max(1, cores() // 4))):
+            to_scheduler, to_front = _fork_for_pipelines(service, [*own, *ours, *theirs])
+            ours.append(to_scheduler)
+            theirs.append(to_front)
 
     def forked() -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to both
         signal.signal(signal.SIGUSR1, signal.default_int_handler)
-        ours.close()
-        linked = LinkedService(service.workloads, theirs, service.slots, service.queue)
-        linked.on_lost = lambda: os.kill(os.getpid(), signal.SIGUSR1)
+        _close(ours)
+        linked = LinkedService(service.workloads, theirs[0], service.slots, service.queue, theirs[1:])
+        linked.link.on_lost = lambda: os.kill(os.getpid(), signal.SIGUSR1)
         try:
             with suppress(KeyboardInterrupt):
                 front(linked)
@@ -47,9 +58,9 @@ def run_in_front(service: BaseService, front: Callable[[BaseService], object], *
         process.terminate()
 
     (process := get_context("fork").Process(target=forked, name="zerostream-web")).start()
-    for held in (theirs, *own):
-        held.close()
-    Host(service, ours)
+    _close([*theirs, *own])
+    for pipe in ours:
+        Host(service, pipe)
     before = signal.signal(signal.SIGTERM, drain)
     try:
         with suppress(KeyboardInterrupt):
@@ -59,5 +70,31 @@ def run_in_front(service: BaseService, front: Callable[[BaseService], object], *
     finally:
         signal.signal(signal.SIGTERM, before)
         with suppress(OSError):
-            ours.shutdown(socket.SHUT_RDWR)
+            ours[0].shutdown(socket.SHUT_RDWR)
         process.join()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _fork_for_pipelines(service: Service, inherited: list[socket.socket]) -> tuple[socket.socket, socket.socket]:
+    """Returns the scheduler's end of a pipe from it, and the web server's end of one to it. It ends with the latter."""
+    (schedulers, to_scheduler), (fronts, from_front) = socket.socketpair(), socket.socketpair()
+
+    def forked() -> None:
+        for kind in (signal.SIGINT, signal.SIGTERM):  # they may go to a whole group, which has yet to drain
+            signal.signal(kind, signal.SIG_IGN)
+        _close([schedulers, fronts, *inherited])
+        torch.set_num_threads(1)  # a fork has none of OpenMP's other threads
+        gc.freeze()
+        Host(LinkedService(service.workloads, to_scheduler, None, None), from_front).closed.wait()
+
+    get_context("fork").Process(target=forked, name="zerostream-pipelines").start()
+    _close([to_scheduler, from_front])
+    return schedulers, fronts
+
+
+def _close(held: Iterable[socket.socket]) -> None:
+    for each in held:
+        each.close()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import pickle
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from socket import socket
@@ -16,58 +16,91 @@ from typing import Any
 
 from zerostream.core.errors import RunError, ZerostreamError
 from zerostream.core.handle import Handle
+from zerostream.core.pipeline import Pipeline
 from zerostream.core.workload import Workload
 from zerostream.serving.jobs import Job
-from zerostream.serving.service import BaseService, Service
+from zerostream.serving.service import BaseService
 from zerostream.serving.transport import Channel, apply, orders
 
 log = logging.getLogger(__name__)
 
 
-class LinkedService(BaseService):
-    """The callers' end. Requests are checked here, and run by the `Host` at the other end of `pipe`."""
+class Link:
+    """The callers' end of `pipe`. Its jobs are run by the `Host` at the other end."""
 
-    def __init__(self, workloads: Mapping[str, Workload], pipe: socket, slots: int | None, queue: int | None) -> None:
-        super().__init__(workloads, slots, queue)
-        self._open: dict[int, Handle] = {}
-        self._numbers, self._posting, self._lost = count(), threading.Lock(), False
+    def __init__(self, pipe: socket) -> None:
+        self.open: dict[int, Handle] = {}
+        self._held: set[int] = set()
+        """The jobs that have been told to wait for their readers."""
+        self._numbers, self._posting, self.lost = count(), threading.Lock(), False
         self.on_lost: Callable[[], None] = lambda: None
         self._channel = Channel(pipe)
         self._channel.start(self._take, self._closed)
 
-    def _launch(self, job: Job, handle: Handle) -> None:
+    def launch(self, job: Job, handle: Handle, terms: Mapping[str, Any]) -> None:
         packed = pickle.dumps(job)  # here, so that a job that cannot cross fails alone
         with self._posting:
-            if self._lost:
+            if self.lost:
                 raise _stopped()
-            self._open[number := next(self._numbers)] = handle
+            self.open[number := next(self._numbers)] = handle
             handle.wake = partial(self._post, number)
-            self._channel.send((number, "start", packed))
+            self._channel.send((number, "start", packed, terms))
 
     def _post(self, number: int) -> None:
         with self._posting:
-            if handle := self._open.get(number):  # or it has ended meanwhile
-                for message in (*orders(handle), ("hold", handle.stalled)):
+            if handle := self.open.get(number):  # or it has ended meanwhile
+                for message in orders(handle):
                     self._channel.send((number, *message))
+                if (stalled := handle.stalled) != (number in self._held):
+                    self._held ^= {number}
+                    self._channel.send((number, "hold", stalled))
 
     def _take(self, number: int, method: str, value: Any) -> None:
-        handle = self._open.pop(number) if method == "finish" else self._open[number]
+        handle = self.open[number]
+        if method == "finish":
+            with self._posting:
+                del self.open[number]
+                self._held.discard(number)
         apply(handle, method, value)
         if handle.stalled:
             self._post(number)
 
     def _closed(self) -> None:
         with self._posting:
-            handles, self._open, self._lost = self._open, {}, True
+            handles, self.open, self.lost = self.open, {}, True
         for handle in handles.values():
             handle.finish(_stopped())
         self.on_lost()
 
 
-class Host:
-    """The GPU's end: runs on `service` what comes down `pipe`, and cancels it all when that closes."""
+class LinkedService(BaseService):
+    """Checks requests, and sends them down `pipe`. A busy pipeline goes down one of `others`, or else runs here."""
 
-    def __init__(self, service: Service, pipe: socket) -> None:
+    def __init__(
+        self,
+        workloads: Mapping[str, Workload],
+        pipe: socket,
+        slots: int | None,
+        queue: int | None,
+        others: Sequence[socket] = (),
+    ) -> None:
+        super().__init__(workloads, slots, queue)
+        self.link, self._others = Link(pipe), [Link(other) for other in others]
+
+    def _launch(self, job: Job, handle: Handle, **terms: Any) -> None:
+        if not (isinstance(job, Pipeline) and job.busy):
+            self.link.launch(job, handle, terms)
+        elif others := [link for link in self._others if not link.lost]:
+            min(others, key=lambda link: len(link.open)).launch(job, handle, terms)
+        else:
+            self._run_pipeline(job, handle)
+
+
+class Host:
+    """Runs on `service` what comes down `pipe`, and cancels it all when that closes."""
+
+    def __init__(self, service: BaseService, pipe: socket) -> None:
+        self.closed = threading.Event()
         self.service, self.relays, self.channel = service, dict[int, _Relay](), Channel(pipe)
         self.channel.start(self._take, self._closed)
 
@@ -75,7 +108,7 @@ class Host:
         if method == "start":
             self.relays[number] = started = _Relay(self, number)
             try:
-                self.service._launch(pickle.loads(*arguments), started)
+                self.service._launch(pickle.loads(arguments[0]), started, **arguments[1])
             except Exception as error:
                 started.finish(error)
         elif relay := self.relays.get(number):
@@ -84,6 +117,7 @@ class Host:
     def _closed(self) -> None:
         for relay in list(self.relays.values()):
             relay.cancel()
+        self.closed.set()
 
 
 class _Relay(Handle):

@@ -32,7 +32,7 @@ class RemoteService(BaseService):
         super().__init__(workloads, slots, queue)
         self.gpu = gpu
 
-    def _launch(self, job: Job, handle: Handle) -> None:
+    def _launch(self, job: Job, handle: Handle, **terms: Any) -> None:
         folder, posting = tempfile.TemporaryDirectory(prefix="zerostream-"), threading.Lock()
         inbox = Inbox(Path(folder.name) / "inbox")
         inbox.file.touch()

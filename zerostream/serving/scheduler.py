@@ -145,12 +145,12 @@ class Scheduler:
         held = Counter[Runner]()
         ready = (task for task in self.queued if task.state is State.QUEUED and task.runner.loaded)
         for task in sorted(ready, key=attrgetter("terms.priority", "terms.deadline")):
-            terms, live = task.terms, task.terms.priority is Priority.LIVE
+            terms = task.terms
             if taken[task.runner] >= task.runner.slots(terms.slots):
                 continue
             if task.after and not any(other.state in (State.QUEUED, State.ENDED) for other in task.after):
                 continue
-            if live and load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED:
+            if terms.priority is Priority.LIVE and load > MAX_LOAD and taken[task.runner] >= ALWAYS_ADMITTED:
                 held[task.runner] += 1
                 waited = time.perf_counter() - task.arrived > REFUSAL_DELAY and not task.delivered
                 if waited and terms.queue is not None and held[task.runner] > terms.queue:
@@ -160,7 +160,7 @@ class Scheduler:
                 continue
             self._start(task)
             taken[task.runner] += task.state not in (State.PREPARING, State.QUEUED, State.ENDED)
-            load += task.meter.load if task.meter and live else 0
+            load += task.meter.load if task.meter and terms.priority <= Priority.LIVE else 0
             if (started := started + 1) == STARTS:
                 break
         return started > 0
@@ -258,7 +258,7 @@ class Scheduler:
 
 def _load(tasks: list[Task]) -> float:
     """The share of the scheduler's time that their listeners need."""
-    fed = (task for task in tasks if task.terms.priority is Priority.LIVE and task.state is not State.WAITING_FOR_INPUT)
+    fed = (task for task in tasks if task.terms.priority <= Priority.LIVE and task.state is not State.WAITING_FOR_INPUT)
     return sum(meter.load * count for meter, count in Counter(map(attrgetter("meter"), fed)).items() if meter)
 
 

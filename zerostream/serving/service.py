@@ -43,8 +43,8 @@ class BaseService(ABC):
         if (slots is not None and slots < 1) or (queue is not None and queue < 0):
             raise RequestError("There must be at least one slot, and a queue of 0 or more.")
         self.workloads, self.slots, self.queue = workloads, slots, queue
-        self._handles: dict[Handle, str | None] = {}
-        self._taken, self._counting = Counter[str | None](), threading.Lock()
+        self._handles: dict[Handle, tuple[str, ...]] = {}
+        self._taken, self._counting = Counter[str](), threading.Lock()
 
     def submit(self, workload: str, parameters: Mapping[str, Any] | Request, options: Switches = None) -> Handle:
         """Check a request and start it. A parameter that can be streamed in may be an iterable, async or not."""
@@ -75,19 +75,31 @@ class BaseService(ABC):
         request = parameters if isinstance(parameters, Request) else _checked(served, parameters)
         return job_for(workload, served, replace(request, shared=True) if shared else request, options)
 
-    def start(self, job: Job) -> Handle:
+    def start(self, job: Job | Pipeline) -> Handle:
         """Raises `Overloaded`, at once, if the workload's slots and queue are all taken."""
-        return self._admit(job, job.workload, self._launch)
+        reserved = job.reserves if isinstance(job, Pipeline) else ()
+        return self._admit(job, reserved or (job.workload,), self._launch, queues=not reserved)
 
-    def _admit(self, job: Job, name: str | None, launch: Callable[[Job, Handle], None]) -> Handle:
-        """`name` is the workload whose slots and queue it counts against."""
+    def start_child(
+        self, workload: str, request: Request, options: Options | None, priority: Priority, deadline: float
+    ) -> Handle:
+        """For a pipeline, which has a place already."""
+        launch = partial(self._launch, queue=None, priority=priority, deadline=deadline)
+        return self._admit(self.job(workload, request, options), (), launch)
+
+    def _admit(
+        self, job: Any, names: tuple[str, ...], launch: Callable[[Job, Handle], None], queues: bool = True
+    ) -> Handle:
+        """`names` are the workloads whose slots it counts against."""
         workload = self.workloads[job.workload]
         handle = Handle(math.ceil(READ_AHEAD_SECONDS / (workload.step_seconds or READING_SECONDS)))
         with self._counting:
-            self.refuse_if_full(name)
-            self._handles[handle] = name
-            self._taken[name] += 1
-        handle.on_finish, handle.check = self._forget, partial(workload.message, job.request)
+            for name in names:
+                self.refuse_if_full(name, queues)
+            self._handles[handle] = names
+            self._taken.update(names)
+        handle.on_finish = self._forget
+        handle.check = getattr(job, "message", None) or partial(workload.message, job.request)
         try:
             launch(job, handle)
         except BaseException:
@@ -95,11 +107,11 @@ class BaseService(ABC):
             raise
         return handle
 
-    def refuse_if_full(self, workload: str | None) -> None:
+    def refuse_if_full(self, workload: str, queues: bool = True) -> None:
         """`start` does this too. A busy front end calls it first, to save checking a request that has no place."""
-        if workload and workload in self.workloads and self.queue is not None:
+        if workload in self.workloads and (queue := self.queue if queues else 0) is not None:
             ahead = self._taken[workload]
-            if ahead >= self._slots(self.workloads[workload]) + self.queue:
+            if ahead >= self._slots(self.workloads[workload]) + queue:
                 raise Overloaded(f"The server is busy: {ahead} {workload} requests are ahead. Try again shortly.")
 
     @property
@@ -116,7 +128,11 @@ class BaseService(ABC):
         return math.ceil(job.gpu_seconds(self._workload(job)))
 
     @abstractmethod
-    def _launch(self, job: Job, handle: Handle) -> None: ...
+    def _launch(self, job: Job, handle: Handle, **terms: Any) -> None:
+        """`terms` are those of its `Terms` that are not the usual ones."""
+
+    def _run_pipeline(self, job: Pipeline, handle: Handle) -> None:
+        pipelines.launch(job, Scope(handle, self.workloads, self.start_child), handle)
 
     def _workload(self, job: Job) -> Workload:
         return self.workloads[job.workload].serving(job.request)
@@ -127,7 +143,7 @@ class BaseService(ABC):
     def _forget(self, handle: Handle) -> None:
         with self._counting:
             if handle in self._handles:
-                self._taken[self._handles.pop(handle)] -= 1
+                self._taken.subtract(self._handles.pop(handle))
 
 
 class Service(BaseService):
@@ -166,16 +182,9 @@ class Service(BaseService):
             handle.cancel()
             handle.done.wait(2)  # the step in hand ends before the platform takes the GPU back
 
-    def start_child(
-        self, workload: str, request: Request, options: Options, priority: Priority, deadline: float
-    ) -> Handle:
-        """For a pipeline, which has a place already."""
-        launch = partial(self._launch, queue=None, priority=priority, deadline=deadline)
-        return self._admit(self.job(workload, request, options), None, launch)
-
-    def _launch(self, job: Job, handle: Handle, **terms: Any) -> None:
+    def _launch(self, job: Any, handle: Handle, **terms: Any) -> None:
         if isinstance(job, Pipeline):
-            return pipelines.launch(job, Scope(handle, self.workloads, self.start_child), handle)
+            return self._run_pipeline(job, handle)
         workload = self._workload(job)
         runner = self.runners.get(workload, lambda: Runner(workload, Placement.choose(self.dtype), self.store))
         kind: type[Task] = StreamTask if getattr(type(job), "run", None) is StreamJob.run else Task
