@@ -8,6 +8,7 @@ from zerostream.workloads.transcription import loader as transcription
 REVISIONS = {
     **text.REVISIONS,
     **transcription.REVISIONS,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "714eb0fa89d2f80546fda750413ed43d93601a13",
     "distilbert/distilgpt2": "2290a62682d06624634c1f46a6ad5be0f47f38aa",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",

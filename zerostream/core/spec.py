@@ -8,11 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
+import torch
+
 from zerostream.core.errors import DownloadError
 from zerostream.core.parameters import SamplingParameters, add_flags
 from zerostream.core.progress import say
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
+
+ROOMY_BYTES = 20e9
 
 
 class WorkloadSpec:
@@ -20,6 +24,8 @@ class WorkloadSpec:
 
     create: ClassVar[Callable[[str], Workload]]
     default_model: ClassVar[str]
+    larger_model: ClassVar[str | None] = None
+    """The default of the app and of a conversation, on a GPU with room for it."""
     purpose: ClassVar[str]
     """What its command does."""
     command: ClassVar[str | None] = None
@@ -39,6 +45,11 @@ class WorkloadSpec:
     def open(self, model: str | None) -> Workload:
         """The workload for a caller who wants this very model, or an error."""
         return type(self).create(self.default_model if model is None else model)
+
+    def roomy_default(self) -> str | None:
+        """`larger_model` where it applies. None stands for the usual default."""
+        roomy = self.larger_model and torch.cuda.is_available()
+        return self.larger_model if roomy and torch.cuda.get_device_properties(0).total_memory > ROOMY_BYTES else None
 
     def check(self, model: str | None) -> None:
         """Read the model's name and config, and download nothing large. Raises what loading it would."""

@@ -13,9 +13,14 @@ from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery
 from zerostream.core.handle import Handle
 from zerostream.core.receipt import Receipt
+from zerostream.frontends.python_calls import ConversationModel
+from zerostream.pipelines.conversation.settings import MODELS, needed_models
+from zerostream.pipelines.conversation.thinking import ChatServer
+from zerostream.serving.catalogue import served_models
 from zerostream.serving.packages import open_store
 from zerostream.serving.runner import DTYPES
 from zerostream.serving.service import QUEUE, Service, Switches
+from zerostream.weights.seeded import SEEDED_MODELS
 from zerostream.workloads.registry import WORKLOADS
 from zerostream.workloads.speech.audio import AudioChunk
 from zerostream.workloads.speech.parameters import SpeechParameters
@@ -172,26 +177,54 @@ def load(workload: Literal["video"], model: Name = None, **settings: Any) -> Vid
 @overload
 def load(workload: Literal["transcription"], model: Name = None, **settings: Any) -> TranscriptionModel: ...
 @overload
+def load(workload: Literal["conversation"], model: Name = None, **settings: Any) -> ConversationModel: ...
+@overload
 def load(workload: str, model: Name = None, **settings: Any) -> Model: ...
 def load(  # type: ignore[misc]
-    workload: str, model: Name = None, *, dtype: str | None = None, slots: int | None = None, queue: int | None = QUEUE
-) -> Model:
+    workload: str,
+    model: Name = None,
+    *,
+    dtype: str | None = None,
+    slots: int | None = None,
+    queue: int | None = QUEUE,
+    chat_url: str | None = None,
+    chat_model: str | None = None,
+) -> Model | ConversationModel:
     """Read a model into host memory. It goes to the GPU, if there is one, with its first request.
 
     Args:
-        workload: `speech`, `text`, `video` or `transcription`.
+        workload: `speech`, `text`, `video`, `transcription` or `conversation`.
         model: A hub id, a folder, or random weights such as `seeded-tiny`. The default is the workload's own.
+            A conversation takes random weights for all its models, or any of them as `NAME=MODEL,...`.
         dtype: `bfloat16` or `float32`. The default is the former on a GPU, and the latter on a CPU.
         slots: The most requests that run at once.
         queue: The most that wait for a slot, or None for no limit.
+        chat_url: For a conversation, an OpenAI-style server to think at.
+        chat_model: The model to ask that server for.
     """
-    if workload not in WORKLOADS:
-        raise RequestError(f"Unknown workload {workload!r}: choose from {', '.join(WORKLOADS)}.")
+    if workload not in (*WORKLOADS, "conversation"):
+        raise RequestError(f"Unknown workload {workload!r}: choose from {', '.join(WORKLOADS)}, conversation.")
     if dtype is not None and dtype not in DTYPES:
         raise RequestError(f"The dtype must be {' or '.join(DTYPES)}, not {dtype!r}.")
-    served = WORKLOADS[workload].open(None if model is None else os.fspath(model))
-    service = Service({workload: served}, dtype, open_store(), slots=slots, queue=queue)
-    served.load()
-    served.serving(served.example()).load()
+    models, server = {workload: None if model is None else os.fspath(model)}, None
+    if workload == "conversation":
+        server = ChatServer.of(chat_url, chat_model)
+        models = _conversation_models(models[workload], server is not None)
+    elif chat_url or chat_model:
+        raise RequestError("Only a conversation thinks at a chat server.")
+    workloads = {name: WORKLOADS[name].open(each) for name, each in models.items()}
+    service = Service(workloads, dtype, open_store(), slots=slots, queue=queue)
+    for served in workloads.values():
+        served.load()
+        served.serving(served.example()).load()
+    if workload == "conversation":
+        return ConversationModel(service, server)
     typed = {"speech": SpeechModel, "text": TextModel, "video": VideoModel, "transcription": TranscriptionModel}
     return typed.get(workload, Model)(service)
+
+
+def _conversation_models(given: str | None, remote_chat: bool) -> dict[str, str | None]:
+    named: dict[str, str | None] = dict.fromkeys(MODELS, given) if given in SEEDED_MODELS else {}
+    if given and not named and ("=" not in given or (named := served_models(given)).keys() - set(MODELS)):
+        raise RequestError(f"Name a conversation's models as NAME=MODEL,..., where NAME is {' or '.join(MODELS)}.")
+    return {name: named.get(name) or WORKLOADS[name].roomy_default() for name in needed_models(False, remote_chat)}

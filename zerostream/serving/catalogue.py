@@ -13,6 +13,7 @@ from zerostream.core.progress import say
 from zerostream.core.workload import Workload
 from zerostream.weights.hub import RefusedError
 from zerostream.workloads.registry import WORKLOADS
+from zerostream.workloads.transcription import smart_turn
 
 
 @dataclass
@@ -38,7 +39,8 @@ def served_models(setting: str | None = None) -> dict[str, str | None]:
 
 def load_catalogue(models: Mapping[str, str | None] | None = None) -> Catalogue:
     """Load each workload in `models`, where None means its default model."""
-    catalogue, models = Catalogue(), models or served_models()
+    catalogue = Catalogue()
+    models = {name: model or WORKLOADS[name].roomy_default() for name, model in (models or served_models()).items()}
     _check(models)
     for number, (name, model) in enumerate(models.items(), 1):
         say(f"[{number}/{len(models)}] Loading {name}")
@@ -48,6 +50,9 @@ def load_catalogue(models: Mapping[str, str | None] | None = None) -> Catalogue:
         if cause:
             catalogue.substitutions[name] = cause
         say(f"      Ready in {time.perf_counter() - start:.1f} s, with {workload.weights} weights.")
+    hears = "transcription" in models and catalogue.workloads["transcription"].weights == "trained"
+    if hears and (cause := smart_turn.find()[1]):  # now, so that no caller waits for it
+        say(f"      {cause} A conversation's turns will end by server_vad.")
     return catalogue
 
 

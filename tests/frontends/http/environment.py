@@ -1,4 +1,4 @@
-"""An environment for Pipecat, LiveKit and OpenAI's agents, whose pins clash with ours. It is built once, in the user's cache."""
+"""An environment for the voice frameworks, whose pins clash with ours. It is built once, in the user's cache."""
 
 import hashlib
 import os
@@ -33,3 +33,8 @@ def clients_python():
         install("--no-compile", "--no-warn-conflicts", *needs, *OTHERS)
         done.touch()
     return python
+
+
+def smart_turn_folder():
+    """Pipecat's wheel has Smart Turn's weights."""
+    return next(clients_python().parents[1].glob("lib/*/site-packages/pipecat/audio/turn/smart_turn/data"))

@@ -18,7 +18,10 @@ from zerostream.workloads.text.chat import TemplateChat
 from zerostream.workloads.text.model import MAX_CAPACITY, SINGLE_CAPACITY, TextConfig, TextNetwork
 from zerostream.workloads.text.parameters import DEFAULT_MAX_TOKENS
 
-REVISIONS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
+REVISIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674",
+}
 SMALL_FILES = [
     "config.json",
     "generation_config.json",

@@ -28,6 +28,7 @@ def add_context_flag(parser: ArgumentParser) -> None:
 
 class TextSpec(WorkloadSpec):
     create, default_model, purpose = Text, DEFAULT_MODEL, "stream a chat model's reply"
+    larger_model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
     def add_flags(self, parser: ArgumentParser) -> None:
         super().add_flags(parser)

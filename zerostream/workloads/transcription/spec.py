@@ -16,6 +16,7 @@ SETTING = "ZEROSTREAM_WHISPER"
 
 class TranscriptionSpec(WorkloadSpec):
     create, default_model, command = Transcription, DEFAULT_MODEL, "transcribe"
+    larger_model = "openai/whisper-large-v3-turbo"
     purpose = "stream the words in a recording"
     served: Transcription | None = None
     """The app's Whisper, if its weights are trained. Cloning and intelligibility use it too."""
@@ -30,6 +31,9 @@ class TranscriptionSpec(WorkloadSpec):
 
     def open(self, model: str | None) -> Workload:
         return super().open(os.environ.get(SETTING) or None if model is None else model)
+
+    def roomy_default(self) -> str | None:
+        return None if os.environ.get(SETTING) else super().roomy_default()
 
     def check(self, model: str | None) -> None:
         self._share(self.open(model))  # speech loads first, and must not download another
