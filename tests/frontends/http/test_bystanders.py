@@ -21,7 +21,7 @@ from zerostream.core.parameters import describe
 from zerostream.frontends.http.pool import Pool
 from zerostream.serving import builder
 
-forks = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the lanes are threads")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the workers are threads")
 NUMBERS = [0, -0.0, -1, 0.5, 1, 5e-324, 1e-45, 1e-30, 3e38, 1e308, -1e308, 2**31, 2**53, 2**63, 2**64, 10**300, 10**400]
 NUMBERS += [float("inf"), float("nan"), True, "1", [1], {}]
 TEXTS = ["", " ", "\0", "\ud800", "\u202e\ufeff", "a" + "\u0301" * 5000, "x" * 200_000, "\n" * 5000, "🙂" * 300, "."]
@@ -83,7 +83,7 @@ def pid(state):
 
 
 @forks
-def test_a_check_is_abandoned_with_its_caller_and_a_lane_that_dies_is_replaced(tmp_path):
+def test_a_check_is_abandoned_with_its_caller_and_a_worker_that_dies_is_replaced(tmp_path):
     async def begun(name):
         task = asyncio.create_task(pool.run(spin, tmp_path / name))
         while not (tmp_path / name).exists():
@@ -94,12 +94,12 @@ def test_a_check_is_abandoned_with_its_caller_and_a_lane_that_dies_is_replaced(t
         first, queued = await begun("first"), asyncio.create_task(pool.run(spin, tmp_path / "queued"))
         await asyncio.sleep(0)
         first.cancel(), queued.cancel()
-        lane = await pool.run(pid)
-        assert (lane != os.getpid(), (tmp_path / "queued").exists()) == (True, False)
+        worker = await pool.run(pid)
+        assert (worker != os.getpid(), (tmp_path / "queued").exists()) == (True, False)
         with pytest.raises(RequestError, match="No"):
             await pool.run(refuse)
         last = await begun("last")
-        os.kill(lane, signal.SIGKILL)
+        os.kill(worker, signal.SIGKILL)
         with pytest.raises(RunError, match="has stopped"):
             await last
         assert await pool.run(pid) == os.getpid()

@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 
+from tests.calls import spoken
 from tests.frontends.http.running import HELLO, KEY, SHORT, Running, joined
 from tests.helpers import eventually
 from tests.space.platform import zero_gpu
@@ -22,7 +23,10 @@ ASK = {"model": "tts-1", "voice": "alloy", "input": HELLO, "response_format": "p
 
 @pytest.fixture(scope="module")
 def _space(tmp_path_factory):
-    settings = {"ZEROSTREAM_MODELS": "speech=seeded-tiny,text=seeded-tiny", "ZEROSTREAM_COMPILE": "none"}
+    settings = {
+        "ZEROSTREAM_MODELS": "speech=seeded-tiny,text=seeded-tiny,transcription=seeded-tiny",
+        "ZEROSTREAM_COMPILE": "none",
+    }
     with zero_gpu(tmp_path_factory.mktemp("space"), on_gpu=False, ZEROSTREAM_API_KEY=KEY, **settings) as (
         url,
         scheduler,
@@ -93,3 +97,20 @@ def test_a_worker_keeps_no_connection_that_was_open_when_it_was_forked(space):
         assert len(scheduler.workers) == workers + 1
         while idle.recv(1000):  # until the server closes it as idle, which a worker's copy would hide
             pass
+
+
+def test_a_conversation_is_one_call_within_a_visitors_quota_and_leaving_ends_it(space):
+    server, scheduler = space
+    with server.talk("/v1/realtime?intent=conversation", VISITOR) as talk:
+        talk.send(type="session.update", session={"max_output_tokens": 6, **PLAIN})
+        assert (
+            59 < talk.until(lambda event: "expires_at" in event.get("session", ()))[-1]["session"]["seconds_left"] <= 60
+        )
+        for name in ("name", "recall"):
+            talk.send(type="input_audio_buffer.append", audio=base64.b64encode(spoken(0.5, name, 1)).decode())
+            events = talk.until(lambda event: event["type"] in ("response.done", "error"))
+            assert any(event["type"] == "response.output_audio.delta" for event in events), events
+        assert scheduler.received("/release") == []
+    assert eventually(lambda: scheduler.received("/release"), 20)[0].parameters["fail"].lower() == "false"
+    (asked,) = scheduler.received("/schedule")
+    assert (asked.parameters["token"], int(asked.parameters["durationSeconds"]) <= 120) == (TOKEN, True)

@@ -54,6 +54,11 @@ def _serve_flags(parser: ArgumentParser) -> None:
     add_context_flag(parser)
     parser.add_argument("--slots", type=int, metavar="N", help="the most requests that a workload runs at once")
     parser.add_argument("--queue", type=int, default=QUEUE, metavar="N", help=f"the most that wait (default: {QUEUE})")
+    calls = "the most conversations and transcription sessions at once (default: 256)"
+    parser.add_argument("--max-calls", type=int, metavar="N", help=calls)
+    chat = "an OpenAI-style server at which conversations think (default: $ZEROSTREAM_CHAT_URL, or the text model)"
+    parser.add_argument("--chat-url", metavar="URL", help=chat)
+    parser.add_argument("--chat-model", metavar="NAME", help="the model to ask it for. Its key is $ZEROSTREAM_CHAT_KEY")
     idle = "free the GPU's memory after this long with no request; the next one loads its model again"
     parser.add_argument("--idle-unload", type=float, metavar="SECONDS", help=idle)
     drain = "how long running streams may go on after SIGTERM (default: 30)"
@@ -66,10 +71,11 @@ def _serve_flags(parser: ArgumentParser) -> None:
 def serve(args: Namespace) -> None:
     from zerostream.frontends import http, ray_serve
     from zerostream.frontends.http.voices import saved_voices
+    from zerostream.pipelines.conversation.thinking import ChatServer
 
-    chosen = {
-        name: getattr(args, name) for name in ("api_key", "voices", "use", "path", "drain_seconds", "allowed_origins")
-    }
+    names = ("api_key", "voices", "use", "path", "drain_seconds", "allowed_origins", "max_calls")
+    chosen = {name: getattr(args, name) for name in names}
+    chosen["chat_server"] = ChatServer.of(args.chat_url, args.chat_model)
     settings = http.Settings(**{name: value for name, value in chosen.items() if value is not None})
     if args.ray_address and args.replicas is None:
         raise RequestError("--ray-address needs --replicas.")

@@ -12,11 +12,13 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Match, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from zerostream.frontends.http import chat, elevenlabs, models, realtime, speech, transcriptions
+from zerostream.frontends.http import chat, elevenlabs, models, speech, transcriptions
 from zerostream.frontends.http.backend import DRAINING, READY, STARTING, Backend
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, draining, log, wrong_key
 from zerostream.frontends.http.key import ELEVENLABS, OPEN_ROUTES
+from zerostream.frontends.http.realtime import route as realtime
+from zerostream.frontends.http.realtime import secrets
 from zerostream.frontends.http.wire import json_response
 from zerostream.serving.runner import default_options
 from zerostream.serving.warm import Warm
@@ -28,7 +30,7 @@ PARTING_SECONDS = 1
 async def metrics(call: Call) -> Response:
     backend = call.backend
     active = Counter(workload for each in backend.calls for workload in each.handles.values())
-    for name in backend.service.workloads:
+    for name in (*backend.service.workloads, "conversation"):
         backend.metrics.active_streams(name).set(active[name])
     return Response(backend.metrics.text(), media_type="text/plain; version=0.0.4")
 
@@ -46,6 +48,7 @@ ROUTES: list[Route | WebSocketRoute] = [
     Route("/v1/audio/transcriptions", transcriptions.create, methods=["POST"]),
     Route("/v1/chat/completions", chat.create, methods=["POST"]),
     WebSocketRoute("/v1/realtime", realtime.serve),
+    Route("/v1/realtime/client_secrets", secrets.create, methods=["POST"]),
     WebSocketRoute("/v1/text-to-speech/{voice}/multi-stream-input", elevenlabs.serve),
     Route("/v1/text-to-speech/{voice}/stream", elevenlabs.create, methods=["POST"]),
     Route("/v1/models", models.listing),

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+import torch
 from starlette.types import Scope
 
 from zerostream.core.workload import Workload
@@ -17,9 +18,11 @@ from zerostream.frontends.http.errors import HttpError, as_http_error
 from zerostream.frontends.http.key import Key
 from zerostream.frontends.http.metrics import Metrics
 from zerostream.frontends.http.origins import Origins
-from zerostream.frontends.http.pool import Pool, cores
+from zerostream.frontends.http.pool import Pool
 from zerostream.frontends.http.settings import Settings
 from zerostream.frontends.http.voices import Voices
+from zerostream.serving.front_process import cores
+from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import BaseService
 
 STARTING, READY, DRAINING = "starting", "ready", "draining"
@@ -45,6 +48,7 @@ class Backend:
         """Uvicorn's, where that is what serves the routes."""
         self.calls: set[Any] = set()
         self.sockets: set[object] = set()
+        self.conversations: set[object] = set()
         self.strangers: set[object] = set()
         """The sockets that have yet to give the key."""
 
@@ -74,6 +78,11 @@ class Backend:
         if name not in self.service.workloads:
             raise HttpError(404, "model_not_found", f"This server has no {name} model.", "model")
         return self.service.workloads[name]
+
+    @property
+    def shared(self) -> bool:
+        """Whether callers share a GPU. A CPU gains nothing from a batch, and a ZeroGPU worker has one caller."""
+        return torch.cuda.is_available() and not isinstance(self.service, RemoteService)
 
     @property
     def draining(self) -> bool:

@@ -68,7 +68,7 @@ class WholeTextBody(Body):
 
 
 @dataclass
-class Utterance:
+class ContextText:
     text: str
     whole: bool
     """It came in one message, so it is spoken as the other routes would speak it."""
@@ -91,8 +91,8 @@ class SpeechContext:
     name: str | None
     parameters: dict[str, Any]
     speed: float
-    queue: asyncio.Queue[Utterance | None] = field(default_factory=asyncio.Queue)
-    last: Utterance | None = None
+    queue: asyncio.Queue[ContextText | None] = field(default_factory=asyncio.Queue)
+    last: ContextText | None = None
     run: ServedStream | None = None
     characters: int = 0
     held: str = ""
@@ -112,7 +112,7 @@ class SpeechContext:
         if self.last and not self.last.ended:
             self.last.add(text)
         elif any(map(str.isalnum, text)):
-            self.last, self.held = Utterance((self.held + text).lstrip(), whole), ""
+            self.last, self.held = ContextText((self.held + text).lstrip(), whole), ""
             self.queue.put_nowait(self.last)
         else:
             self.held += text
@@ -140,6 +140,7 @@ class SpeechContext:
 class MultiStream(Socket):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
+        call.backend.workload("speech")
         self.format = _format(self.query)
         self.parameters = _parameters(call, self.query.get("model_id"), self.query.get("language_code"))
         if "seed" in self.query:
@@ -222,7 +223,7 @@ class MultiStream(Socket):
         await self.send({"isFinal": True, "contextId": context.name})
         context.done.set()
 
-    async def _utter(self, context: SpeechContext, utterance: Utterance, sound: Sound) -> None:
+    async def _utter(self, context: SpeechContext, utterance: ContextText, sound: Sound) -> None:
         text = utterance.text if utterance.whole else OPEN
         context.run = utterance.run = run = await sound.speak({**context.parameters, "text": text})
         if context.cancelled:

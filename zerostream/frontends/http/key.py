@@ -5,12 +5,17 @@ from __future__ import annotations
 import hashlib
 import hmac
 import secrets
+import time
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qs
 
+from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.types import Scope
+
+from zerostream.frontends.http.errors import overloaded
 
 OPEN_ROUTES = {
     ("GET", "/health"),
@@ -22,7 +27,9 @@ OPEN_ROUTES = {
 }
 """Every other method and path needs the key, whether or not there is such a route."""
 
-ELEVENLABS = "/v1/text-to-speech/"
+ELEVENLABS, REALTIME = "/v1/text-to-speech/", "/v1/realtime"
+KEY_PROTOCOL = "openai-insecure-api-key."
+MAX_LENT_BYTES = 100_000_000
 KEY_FIELDS = ("x-api-key", "xi-api-key", "xi_api_key")
 COOKIE = "zerostream-session"
 SIGN_IN = """<!doctype html><html lang="en"><meta charset="utf-8"><title>zerostream</title>
@@ -39,11 +46,32 @@ class Key:
     def __init__(self, key: str | None) -> None:
         self.required = key is not None
         self._key, self._session = (key or "").strip(), secrets.token_urlsafe(32)
+        self._lent: dict[str, tuple[int, Any, int]] = {}
+        """For each client secret: when it expires, its session, and that session's size."""
+
+    def lend(self, session: Any, seconds: int, size: int) -> tuple[str, int]:
+        """A client secret, and when it expires."""
+        now = time.time()
+        self._lent = {secret: each for secret, each in self._lent.items() if each[0] > now}
+        if sum(each[2] for each in self._lent.values()) > MAX_LENT_BYTES:
+            raise overloaded("Too many client secrets are in use. Try again shortly.")
+        self._lent[secret := f"ek_{secrets.token_hex(16)}"] = int(now) + seconds, session, 10_000 + size
+        return secret, int(now) + seconds
+
+    def session_of(self, scope: Scope) -> Any:
+        """That of the client secret that a Realtime socket shows, if it shows one."""
+        if scope["path"] != REALTIME:
+            return None
+        bearer = Headers(scope=scope).get("authorization", "").partition(" ")[2]
+        lent = (self._lent.get(secret, (0, None)) for secret in (bearer, *_as_subprotocols(scope)))
+        return next((each[1] for each in lent if each[0] > time.time()), None)
 
     def is_shown(self, connection: HTTPConnection) -> bool:
-        """In a header or, as ElevenLabs' routes allow, in the query."""
-        in_query = connection.scope["path"].startswith(ELEVENLABS) and self.is_among(connection.query_params)
-        return in_query or self.is_among(connection.headers)
+        """In a header; in the query, as ElevenLabs' routes allow; or as a subprotocol, for a browser's socket."""
+        scope = connection.scope
+        in_query = scope["path"].startswith(ELEVENLABS) and self.is_among(connection.query_params)
+        offered = any(_same(key, self._key) for key in _as_subprotocols(scope)) or self.session_of(scope) is not None
+        return in_query or offered or self.is_among(connection.headers)
 
     def is_among(self, fields: Mapping[str, Any]) -> bool:
         scheme, _, bearer = str(fields.get("authorization", "")).partition(" ")
@@ -63,6 +91,10 @@ class Key:
         response = RedirectResponse("./", 303)
         response.set_cookie(COOKIE, self._session, httponly=True, samesite="lax", secure=secure)
         return response
+
+
+def _as_subprotocols(scope: Scope) -> list[str]:
+    return [each.removeprefix(KEY_PROTOCOL) for each in scope.get("subprotocols", ()) if each.startswith(KEY_PROTOCOL)]
 
 
 def _same(offered: str | None, secret: str) -> bool:

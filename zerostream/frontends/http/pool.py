@@ -25,17 +25,17 @@ from zerostream.frontends.http.errors import log
 from zerostream.serving.transport import HEADER_BYTES, framed, receive
 
 Work = Callable[..., Any]
-"""A function of a module, whose first argument is its lane's state."""
+"""A function of a module, whose first argument is its worker's state."""
 
 
-class Lane:
+class PoolWorker:
     """Does its work in the order that it is given, on a thread, with a state of its own."""
 
     alive = True
 
     def __init__(self, state: Any) -> None:
         self.state, self.users = state, 0
-        self._thread = ThreadPoolExecutor(1, "zerostream-lane")
+        self._thread = ThreadPoolExecutor(1, "zerostream-worker")
 
     def submit(self, work: Work, *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(work, self.state, *arguments))
@@ -44,7 +44,7 @@ class Lane:
         """Abandon the work in hand, where that can be done."""
 
 
-class ProcessLane(Lane):
+class ForkedWorker(PoolWorker):
     """The same in a fork, which calls `prepare` first. It ends when the process that made it does."""
 
     def __init__(self, state: Any, prepare: Work) -> None:
@@ -133,44 +133,42 @@ class ProcessLane(Lane):
 
 class Pool:
     def __init__(self, new_state: Callable[[], Any], threads: int) -> None:
-        self._new_state, self._threads = new_state, [Lane(new_state()) for _ in range(threads)]
-        self._processes: list[Lane] = []
+        self._new_state, self._threads = new_state, [PoolWorker(new_state()) for _ in range(threads)]
+        self._processes: list[PoolWorker] = []
         self._queued: deque[asyncio.Future[None]] = deque()
 
     def fork(self, count: int, prepare: Work) -> None:
         """Call it before the web server starts: a fork would inherit its connections, and its threads' locks."""
-        self._processes = [ProcessLane(self._new_state(), prepare) for _ in range(count)]
+        self._processes = [ForkedWorker(self._new_state(), prepare) for _ in range(count)]
 
     @property
-    def quietest(self) -> Lane:
-        return min([lane for lane in self._processes if lane.alive] or self._threads, key=lambda lane: lane.users)
+    def quietest(self) -> PoolWorker:
+        return min(
+            [worker for worker in self._processes if worker.alive] or self._threads, key=lambda worker: worker.users
+        )
 
     async def run(self, work: Work, *arguments: Any) -> Any:
-        """On a lane that has nothing else to do. Cancelling this abandons the work, whether or not it has begun."""
-        while (lane := self.quietest).users:
+        """On a worker that has nothing else to do. Cancelling this abandons the work, whether or not it has begun."""
+        while (worker := self.quietest).users:
             self._queued.append(turn := asyncio.get_running_loop().create_future())
             await turn
 
         def release(reply: asyncio.Future[Any]) -> None:
             _ = reply.cancelled() or reply.exception()  # which nobody else may be left to read
-            lane.users -= 1
+            worker.users -= 1
             while self._queued:
                 if not (turn := self._queued.popleft()).done():
                     turn.set_result(None)
 
-        reply = lane.submit(work, *arguments)
-        lane.users += 1
+        reply = worker.submit(work, *arguments)
+        worker.users += 1
         reply.add_done_callback(release)
         try:
             return await asyncio.shield(reply)
         except asyncio.CancelledError:
             if not reply.done():
-                lane.interrupt()
+                worker.interrupt()
             raise
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _died() -> RunError:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from optim import Options
 from zerostream.core.errors import RequestError
 from zerostream.frontends.http.origins import checked_origins
+from zerostream.pipelines.conversation.thinking import ChatServer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +24,16 @@ class Settings:
     """The switches for a request that names none. None leaves them to the workload."""
     path: str | None = None
     """Likewise the kernels: auto, single or batched."""
+    chat_server: ChatServer | None = field(default_factory=ChatServer.of)
+    """Where conversations think, if not in the chat model that is served."""
     drain_seconds: float = 30
     """How long running streams may go on after SIGTERM."""
 
     max_bytes: int = 1_000_000
     """In a body, or in a socket's message."""
     max_sockets: int = 1024
+    max_calls: int = 256
+    """Conversations and transcription sessions."""
     max_socket_streams: int = 32
     body_seconds: float = 60
     """For each MB of a body to arrive."""
@@ -45,3 +50,5 @@ class Settings:
         object.__setattr__(self, "allowed_origins", checked_origins([given] if isinstance(given, str) else given))
         if not 0 <= self.drain_seconds < math.inf:
             raise RequestError("The seconds to drain must be 0 or more.")
+        if self.max_calls < 1:
+            raise RequestError("There must be room for at least one call.")

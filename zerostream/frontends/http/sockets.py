@@ -23,8 +23,10 @@ KEY_SECONDS, MAX_STRANGERS = 10, 64
 class Socket(ABC):
     """A subclass's constructor checks the URL, so what it raises is refused with a status, before the upgrade."""
 
+    protocol: str | None = None
+    """The subprotocol that it selects, if that is offered."""
+
     def __init__(self, call: Call) -> None:
-        call.backend.workload("speech")
         self.call, self.query = call, QueryParams(call.scope["query_string"])
         self.idle_seconds = call.settings.idle_seconds
         self.closing = False
@@ -50,7 +52,9 @@ class Socket(ABC):
         (call.backend.sockets if call.admitted else call.backend.strangers).add(self)
         try:
             await call.receive()
-            await call.send({"type": "websocket.accept", "headers": [(b"x-request-id", call.id.encode())]})
+            chosen = self.protocol if self.protocol in call.scope.get("subprotocols", ()) else None
+            headers = [(b"x-request-id", call.id.encode())]
+            await call.send({"type": "websocket.accept", "subprotocol": chosen, "headers": headers})
             await self.greet()
             code, reason = await self._listen()
             await call.send({"type": "websocket.close", "code": code, "reason": reason})
@@ -71,7 +75,7 @@ class Socket(ABC):
         if len(self.call.tasks) >= (limit := self.call.settings.max_socket_streams):
             raise overloaded(f"A socket may have {limit} streams at once.")
 
-    def spawn(self, stream: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, stream: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def alone() -> None:
             with suppress(ConnectionResetError):
                 await stream
@@ -83,6 +87,7 @@ class Socket(ABC):
 
         self.call.tasks.add(task := asyncio.create_task(alone()))
         task.add_done_callback(ended)
+        return task
 
     def _wait(self, seconds: float) -> None:
         if self._idle and not self._idle.expired():

@@ -8,14 +8,11 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from zerostream.core.events import Delivery, Step
 from zerostream.core.receipt import Receipt
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import draining
 from zerostream.serving.jobs import Job
-from zerostream.serving.remote import RemoteService
 from zerostream.serving.service import BaseService, Switches
 
 MAX_UNGATHERED_STREAMS, GATHER_SECONDS = 8, 0.025
@@ -31,14 +28,13 @@ async def check(call: Call, workload: str, parameters: Mapping[str, Any]) -> Job
     """`parameters` may also hold `use`."""
     given, service = {name: value for name, value in parameters.items() if value is not None}, call.backend.service
     use = given.pop("use", call.settings.use)
-    if call.settings.path and workload in ("speech", "text"):
+    if call.settings.path:
         given.setdefault("path", call.settings.path)
     service.refuse_if_full(workload)
-    if workload not in ("speech", "text"):  # an upload cannot be sent to another process, and FFmpeg needs none
-        return await call.unless_left(asyncio.to_thread(service.job, workload, given, use))
-    # A CPU gains nothing from a batch, and a ZeroGPU worker has one caller.
-    shared = torch.cuda.is_available() and not isinstance(service, RemoteService)
-    return await call.unless_left(call.backend.checkers.run(_job, workload, given, use, shared))
+    asked = workload, given, use, call.backend.shared
+    if workload == "transcription":  # an upload cannot be sent to another process, and FFmpeg needs none
+        return await call.unless_left(asyncio.to_thread(_job, service, *asked))
+    return await call.unless_left(call.backend.checkers.run(_job, *asked))
 
 
 def _job(service: BaseService, workload: str, given: Mapping[str, Any], use: Switches, shared: bool) -> Job:

@@ -1,0 +1,1 @@
+"""`/v1/realtime`: conversations, transcription sessions, and text that is read aloud."""
