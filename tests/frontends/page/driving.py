@@ -40,10 +40,10 @@ def launched(workloads, gpu=None, **options):
 
 
 @contextmanager
-def chromium():
+def chromium(*flags):
     with playwright.sync_playwright() as driver:
         expect.set_options(timeout=60_000)
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=benchmark.QUIET)
+        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=[*benchmark.QUIET, *flags])
 
 
 @contextmanager

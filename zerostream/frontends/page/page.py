@@ -10,12 +10,13 @@ from typing import Any
 import gradio as gr
 
 from zerostream.frontends.http import Api, Settings
-from zerostream.frontends.page import api, files, results_tab, runs, stream_panel, study_panels
+from zerostream.frontends.page import api, files, results_tab, runs, stream_panel, study_panels, talk_tab
 from zerostream.frontends.page.front import explain, in_front
 from zerostream.frontends.page.gpu_call import Gpu
 from zerostream.frontends.page.tab import Presets, Tab, asset
 from zerostream.frontends.page.tabs import TABS
 from zerostream.frontends.page.views import notice_html
+from zerostream.pipelines.conversation.settings import needed_models
 from zerostream.serving.catalogue import Catalogue
 from zerostream.serving.front_process import run_in_front
 from zerostream.serving.remote import as_service
@@ -41,7 +42,10 @@ CALLERS = 32
 """At once, on each endpoint. Each holds one of Gradio's threads, and the page must still find one free."""
 
 
-def build_page(catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseService | None = None) -> gr.Blocks:
+def build_page(
+    catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseService | None = None, routes: Api | None = None
+) -> gr.Blocks:
+    """The Talk tab needs the `routes` that will be in front of the page."""
     workloads, cache = catalogue.workloads, files.own_cache()
     service = service or as_service(gpu, workloads)
     tabs = {name: TABS[name](workload, presets, gpu) for name, workload in workloads.items()}
@@ -49,6 +53,9 @@ def build_page(catalogue: Catalogue, gpu: Gpu, presets: Presets, service: BaseSe
     with gr.Blocks(title="zerostream", fill_width=True, analytics_enabled=False, delete_cache=(HOUR, HOUR)) as page:
         gr.HTML(HEADER, apply_default_css=False)
         with gr.Tabs(selected=opening):
+            if routes and set(needed := needed_models(False, bool(routes.settings.chat_server))) <= workloads.keys():
+                with gr.Tab("Talk", id="talk"):
+                    talk_tab.build({name: workloads[name] for name in needed}, routes.voices, presets)
             for name, tab in tabs.items():
                 with gr.Tab(tab.title, id=name):
                     _build_tab(tab, service, catalogue.substitutions.get(name))
@@ -128,8 +135,8 @@ def serve(
 
 
 def _launch(catalogue: Catalogue, gpu: Gpu, presets: Presets | None, routes: Api, options: dict[str, Any]) -> gr.Blocks:
-    page = build_page(catalogue, gpu, presets or Presets(), routes.service)
-    css = "".join(map(asset, ["style.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
+    page = build_page(catalogue, gpu, presets or Presets(), routes.service, routes)
+    css = "".join(map(asset, ["style.css", "talk.css", *(tab.stylesheet for tab in TABS.values() if tab.stylesheet)]))
     # Gradio's check of its own page gives up after 3 s, which a busy machine can take, and then ends the app.
     options = {"mcp_server": True, "_frontend": False, "max_threads": 8 * CALLERS, **options}
     # The run history would keep every input in the browser's storage.
