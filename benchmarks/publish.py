@@ -235,21 +235,97 @@ def diffusion() -> str:
     return diffusion_table(_result("diffusion"))
 
 
+def turns() -> str:
+    def wait(found: dict[str, Any]) -> str:
+        return "{:,.0f} / {:,.0f}".format(*found["wait_ms"])
+
+    rows = [
+        [
+            row["detection"],
+            *("{early} of {recordings}".format(**row[kind]) for kind in ("whole", "hesitant")),
+            wait(row["whole"]),
+            "{missed} of {recordings}".format(**row["one_word"]),
+            wait(row["one_word"]),
+            "{turns} of {recordings}".format(**row["noises"]),
+        ]
+        for row in _result("turns")["rows"]
+    ]
+    header = [
+        "",
+        "Cut in: whole",
+        "Cut in: hesitant",
+        "Wait p50 / p95, ms",
+        "One word: missed",
+        "Its wait",
+        "Noises taken",
+    ]
+    return _table(header, rows)
+
+
+def conversation() -> str:
+    if not (FOLDER / "conversation.json").exists():
+        return "It has not been measured on a GPU."
+    found, keys = _result("conversation"), ("from_decision_ms", "from_speech_ms", "after_interruption_ms")
+    rows = [
+        [
+            *(row["use"], row["calls"], row["turns"]),
+            *(" / ".join(f"{ms:,.0f}" for ms in row[key] or ()) or tables.ABSENT for key in keys),
+            row["ran_dry"],
+        ]
+        for row in found["rows"]
+    ]
+    header = [
+        "Switches",
+        "Calls",
+        "Turns",
+        "End of turn to sound",
+        "Last word to sound",
+        "Interruption to last audio",
+        "Ran dry",
+    ]
+    return f"{found['rows'][0]['device']}, {found['date']}. Times are p50 / p95 in ms.\n\n{_table(header, rows)}"
+
+
+def soaks() -> str:
+    direct, served = _result("soak"), _result("soak_http")
+    outcomes = [[name.capitalize(), f"{count:,}"] for name, count in direct["outcomes"].items()]
+    held = " to ".join(f"{direct['held_bytes'][at] / 1e6:.1f}" for at in ("start", "end"))
+    phases = [
+        [
+            name,
+            ", ".join(f"{count:,} {kind}" for kind, count in part["replies"].items()),
+            " / ".join(map(str, part["wait_ms"].values())),
+        ]
+        for name, part in (("By themselves", served["quiet"]), ("Among the trouble", served["troubled"]))
+    ]
+    trouble = [
+        [name, "; ".join(f"{answer} ({count})" for answer, count in met.items())]
+        for name, met in served["trouble"].items()
+    ]
+    return "\n\n".join(
+        [
+            f"{direct['device']}, {direct['date']}. The GPU memory held went from {held} MB.",
+            _table([f"Of {direct['requests']:,} requests", ""], outcomes),
+            f"{served['device']}, {served['date']}, {served['seconds']:g} s each.",
+            _table([f"{served['bystanders']} bystanders", "Replies", "Wait p50 / p95 / longest, ms"], phases),
+            _table(["Trouble", "Its answers"], trouble),
+        ]
+    )
+
+
 def pages() -> dict[Path, str]:
     """What each generated or partly generated file should hold."""
     one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile, transcription)
-    sections = {make.__name__: make for make in (*one_stream, under_load, published, profile_load, diffusion, books)}
-    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- /\1 -->", re.DOTALL)
+    sections = {
+        make.__name__: make
+        for make in (*one_stream, under_load, published, profile_load, diffusion, books, soaks, turns, conversation)
+    }
+    marked = re.compile(rf"<!-- ({'|'.join(sections)}) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {
         path: marked.sub(
             lambda match: f"<!-- {match[1]} -->\n{sections[match[1]]()}\n<!-- /{match[1]} -->", path.read_text("utf-8")
         )
-        for path in (
-            ROOT / "README.md",
-            ROOT / "docs" / "performance.md",
-            ROOT / "docs" / "books.md",
-            ROOT / "docs" / "pipelines.md",
-        )
+        for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
     }
     speech = recorded()["speech"]
     assert isinstance(speech, Ablation)

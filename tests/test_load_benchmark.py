@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import load, soak_http
+from benchmarks import conversation, load, soak_http
 from benchmarks.playtime import FORMATS, playtime
 from zerostream.media.encoders import AudioEncoder
 
@@ -38,3 +38,13 @@ def test_among_every_troublemaker_the_bystanders_get_their_own_replies(tmp_path)
     with soak_http.server("seeded-tiny", tmp_path / "log") as url:
         result = soak_http.soak(url, seconds=3, bystanders=2, steps=2)
     assert soak_http.wrong_answers(result) == [], (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_it_holds_calls_with_a_real_server_whose_pipelines_have_a_process_of_their_own(tmp_path):
+    models = ",".join(f"{name}=seeded-tiny" for name in ("transcription", "text", "speech"))
+    flags = f"--models {models} --rows none:2 --seconds 8 --prompt-tokens 20 --frames 2 --processes 1"
+    conversation.main([*flags.split(), "--out", str(tmp_path / "out.json"), "--log", str(tmp_path / "log")])
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert (row["turns"] > 0, row["errors"]) == (True, []), (tmp_path / "log").read_text()
+    assert row["from_speech_ms"][0] > 100

@@ -158,7 +158,13 @@ def test_no_text_field_is_normalised_or_tokenised_before_its_limits_are_checked(
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("README.md", "stop_reason"), ("docs/python.md", "1920"), ("docs/video.md", "cut: A")]
+    ("page", "printed"),
+    [
+        ("README.md", "stop_reason"),
+        ("docs/python.md", "1920"),
+        ("docs/video.md", "cut: A"),
+        ("docs/conversation.md", "'speech': ["),
+    ],
 )
 def test_the_documented_snippets_run_as_printed(page, printed, capsys):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
