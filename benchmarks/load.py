@@ -45,7 +45,7 @@ FRAMES, TOKENS = 125, 256
 """Random weights do not end by themselves, so a request is cut at what its words make. 20 make these 10 s."""
 SPREAD = 0.7
 """Utterances are up to this much shorter or longer: 3 to 17 s."""
-ROWS = "text:64 pcm:80/s pcm:64 seeded:64 pcm:128 mp3:128 opus:128 aac:128 flac:128 wav:128 pcm:512 overload"
+ROWS = "text:64 pcm:64 seeded:64 pcm:128 mp3:128 opus:128 aac:128 flac:128 wav:128 pcm:512 overload"
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,16 @@ def test_a_caller_of_worker_with_its_own_workload_engine_and_tab_prints_what_it_
 
 
 @pytest.mark.slow
+def test_a_caller_of_the_python_api_and_of_the_routes_prints_what_it_did():
+    settings = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    ran = subprocess.run(
+        [sys.executable, HERE / "program-ddff3e0.py.txt"], capture_output=True, text=True, env=settings
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout.splitlines()[-1]) == json.loads((HERE / "program-ddff3e0.json").read_text())
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("app", ["app.py.txt", "app-ddff3e0.py.txt"])
 def test_its_app_serves_all_three_workloads_with_arguments_by_position(tmp_path, app):
     gradio_client = pytest.importorskip("gradio_client")

@@ -9,8 +9,10 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from benchmarks import trouble
@@ -20,6 +22,8 @@ from zerostream.core.errors import RequestError, RunError
 from zerostream.core.parameters import describe
 from zerostream.frontends.http.pool import Pool
 from zerostream.serving import builder
+from zerostream.serving.catalogue import load_catalogue
+from zerostream.workloads.speech.audio import AudioChunk, wav
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the workers are threads")
 NUMBERS = [0, -0.0, -1, 0.5, 1, 5e-324, 1e-45, 1e-30, 3e38, 1e308, -1e308, 2**31, 2**53, 2**63, 2**64, 10**300, 10**400]
@@ -156,3 +160,18 @@ def test_an_extreme_value_in_any_field_is_served_or_refused(server, workloads, n
         statuses.setdefault(400 if unknown_model else status, []).append(f"{ascii(given)[:90]}: {first[:150]}")
     assert {status: found for status, found in statuses.items() if status not in (200, 400)} == {}
     assert min(len(statuses[200]), len(statuses[400])) > 5
+
+
+def test_an_extreme_value_in_a_transcriptions_form_is_served_or_refused():
+    fields = {
+        **dict.fromkeys(("temperature", "seed", "track"), NUMBERS),
+        **dict.fromkeys(("language", "prompt", "reference_text", "response_format", "stream", "use"), TEXTS),
+    }
+    file, statuses = {"file": ("a.wav", wav([AudioChunk(1, np.zeros(4800, np.float32), None)]))}, Counter()
+    with running(load_catalogue({"transcription": "seeded-tiny"}).workloads) as server:
+        for name, value in ((name, value) for name, values in fields.items() for value in values):
+            form = {name: str(value).encode(errors="surrogatepass")}
+            response = server.http.post("/v1/audio/transcriptions", data=form, files=file)
+            assert response.status_code in (200, 400), (name, ascii(value)[:90], response.text)
+            statuses[response.status_code] += 1
+    assert min(statuses[200], statuses[400]) > 5
