@@ -105,15 +105,33 @@ class Recording:
                     yield block
             if not position and losses.places:
                 raise _not_audio()
-            if timed and position < _stated_seconds(container, stream) - 1:
+            if timed and position < self._stated_seconds(container, stream) - 1:
                 losses.ends_at = position
+
+    def _stated_seconds(self, container: Any, stream: Any) -> float:
+        """The track's length by its header, or 0 where FFmpeg would only be guessing."""
+        name, seconds = container.format.name, float((stream.duration or 0) * stream.time_base)
+        if name == "mp3":  # a guess is the length that the file's size gives
+            return seconds if stream.bit_rate and 8 * container.size / stream.bit_rate < seconds - 1 else 0
+        if name == "wav":  # FFmpeg cuts the length to fit. A program that writes to a pipe states 2 GB or more
+            with self._file() as file:
+                size = int.from_bytes(head[4:], "little") if (head := file.read(8)).startswith(b"RIFF") else 0
+            return seconds * size / container.size if size < 2_000_000_000 else 0
+        if name in _BROADCAST or name in _BARE:
+            return 0
+        if seconds and name != "asf":  # which gives every track the length of the longest
+            return seconds
+        return ((container.duration or 0) - max(0, container.start_time or 0)) / 1e6 * (len(container.streams) == 1)
+
+    def _file(self) -> BinaryIO:
+        with _reading(self.source):
+            return self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         import av
 
-        with _reading(self.source):
-            opened = self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
+        opened = self._file()
         try:
             options = {"format_whitelist": _CONTAINERS}
             with opened as file, av.open(file, "r", container_options=options, metadata_errors="replace") as container:
@@ -194,18 +212,6 @@ def _reading(file: object) -> Iterator[None]:
     except OSError as error:
         name = f" {file.name!r}" if isinstance(file, Path) else ""
         raise RequestError(f"The recording{name} cannot be read: {error.strerror}.") from error
-
-
-def _stated_seconds(container: Any, stream: Any) -> float:
-    """The track's length, or 0 where FFmpeg would only be guessing. An MP3 with a start time has a header."""
-    name = container.format.name
-    if name in _BROADCAST or (name in _BARE and not (name == "mp3" and stream.start_time)):
-        return 0.0
-    if stream.duration and name != "asf":  # which gives every track the length of the longest
-        return float(stream.duration * stream.time_base)
-    return (
-        (container.duration or 0) / 1e6 - max(0, container.start_time or 0) / 1e6 if len(container.streams) == 1 else 0
-    )
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:

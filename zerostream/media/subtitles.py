@@ -57,14 +57,14 @@ class TranscriptSegment:
             return f"{',' * (self.number > 1)}\n{json.dumps(self.to_json(), ensure_ascii=False)}"
         return "".join(cue.written(format, number) for number, cue in enumerate(self.cues(), first_cue or self.number))
 
-    def cues(self) -> list[Cue]:
+    def cues(self) -> list[SubtitleCue]:
         if not self.words:
-            return [Cue(self.start, self.end, " ".join(self.text.split()))]
-        return [Cue(words[0].start, words[-1].end, "\n".join(_lines(words))) for words in _divided(self.words)]
+            return [SubtitleCue(self.start, self.end, " ".join(self.text.split()))]
+        return [SubtitleCue(words[0].start, words[-1].end, "\n".join(_lines(words))) for words in _divided(self.words)]
 
 
 @dataclass(frozen=True)
-class Cue:
+class SubtitleCue:
     start: float
     end: float
     text: str
