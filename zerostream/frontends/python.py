@@ -7,7 +7,9 @@ import os
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
+from typing import Any, BinaryIO, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
+
+import numpy as np
 
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Chunk, Delivery
@@ -138,7 +140,7 @@ class _Video(VideoParameters, _Use): ...
 
 @dataclass(frozen=True)
 class _Transcription(TranscriptionParameters, _Use):
-    file: str | os.PathLike[str] | None = None  # type: ignore[assignment]
+    file: str | os.PathLike[str] | BinaryIO | tuple[np.ndarray, int] | None = None  # type: ignore[assignment]
 
 
 def _stream(parameters: Callable[P, Any], chunk: type[C]) -> Callable[Concatenate[Any, P], Stream[C]]:

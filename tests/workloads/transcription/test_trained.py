@@ -1,6 +1,7 @@
 """whisper-tiny with its trained weights, on real speech, against transformers."""
 
 import random
+import re
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -100,6 +101,39 @@ def test_silence_is_not_put_into_words(whisper_tiny, tiny_runner):
     assert first["text"].lower().startswith(" unless to be")
 
 
+def test_word_times_are_those_of_transformers(whisper_tiny, tiny_runner, folder):
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, attn_implementation="eager")
+    samples, vocabulary = read_recording(DASHWOOD, RATE, 30), whisper_tiny.vocabulary
+    inputs = transformers.WhisperFeatureExtractor()(
+        samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True
+    )
+    made = model.generate(**inputs, language="en", return_timestamps=True, return_token_timestamps=True)
+    tokens, ends = made["sequences"][0].tolist(), made["token_timestamps"][0].tolist()
+    expected = [ends[at - 1] for at, token in enumerate(tokens) if vocabulary.decode([token]).startswith(" ")]
+    chunks = run(tiny_runner, whisper_tiny.request(DASHWOOD, "en", word_times=True, **PLAIN)).chunks
+    assert [word.start for each in chunks if each.segment for word in each.segment.words] == pytest.approx(
+        expected, abs=0.021
+    )
+    assert len(expected) == 22
+
+
+def test_whisper_hears_only_speech_and_its_times_are_the_recordings(whisper_tiny, tiny_runner):
+    noise = np.random.default_rng(0).normal(0, 0.03, 32 * RATE).astype(np.float32)
+    nothing = run(tiny_runner, whisper_tiny.request((noise, RATE))).receipt
+    assert (nothing.details["text"], nothing.steps, "No speech" in nothing.notes[0]) == ("", 0, True)
+
+    sound = np.concatenate([noise, read_recording(AUSTEN, RATE, 30), noise, read_recording(DASHWOOD, RATE, 30), noise])
+    said = f"{AUSTEN_WORDS} {DASHWOOD_WORDS}"
+    result = run(tiny_runner, whisper_tiny.request((sound, RATE), format="srt", reference_text=said, path="batched"))
+    details = result.receipt.details
+    assert (details["language"], details["windows"], details["word_error_rate"] < 0.15) == ("en", 1, True)
+    starts = [word["start"] for segment in details["segments"] for word in segment["words"]]
+    assert all(32 < start < 37.3 or 69.3 < start < 76.4 for start in starts)
+    cues = re.findall(r"(\d+)\n00:(\d+:\d+),.*\n(\w+)", whisper_tiny.join(result.chunks))
+    assert [int(number) for number, _, _ in cues] == list(range(1, len(cues) + 1))
+    assert {("00:32", "unless"), ("01:09", "and")} <= {(time, word.lower()) for _, time, word in cues}
+
+
 def test_the_error_rate_is_a_true_one_or_withheld(whisper_tiny, tiny_runner):
     request = whisper_tiny.request(AUSTEN, reference_text=AUSTEN_WORDS)
     result, score = run(tiny_runner, request), tiny_runner.engine.score
@@ -155,6 +189,13 @@ def copy(folder, tmp_path):
 def test_a_fine_tunes_language_is_the_default(copy, change):
     edit(copy / "generation_config.json", **change)
     assert Transcription(str(copy)).request(AUSTEN).language == "de"
+
+
+def test_translation_is_asked_for_by_its_token_and_refused_for_a_pruned_decoder(whisper_tiny, copy):
+    assert whisper_tiny.vocabulary.opening("fr", (), "translate") == [50258, 50265, 50358]
+    edit(copy / "config.json", encoder_layers=32, num_hidden_layers=32)
+    with pytest.raises(RequestError, match="not trained to translate"):
+        Transcription(str(copy)).request(AUSTEN, task="translate")
 
 
 def test_a_model_for_english_alone_is_told_no_language(copy):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from zerostream.media.subtitles import Word
+
 MEDIAN_WIDTH = 7
 _NETWORK = ((0, 5), (0, 3), (1, 6), (2, 4), (0, 1), (3, 5), (2, 6), (2, 3), (3, 6), (4, 5), (1, 4), (1, 3), (3, 4))
 """Exchanges that bring the median of seven to the middle."""
+SLOW_SECONDS, LETTER_SECONDS = 1.0, 0.08
 UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
 """Languages that put no spaces between words. Each whole character, or token of several, is given a time."""
 
@@ -58,6 +62,18 @@ def warp(scores: NDArray[np.floating]) -> list[int]:
     return [0, *reversed(entries)]
 
 
+def tightened(words: Sequence[Word]) -> list[Word]:
+    """The path must cover every position, so a segment's first words take in whatever got no words before them.
+
+    Those that are too slow are given the time that their letters take, up to where the last of them ends.
+    """
+    slow, moved = list(takewhile(lambda word: word.end - word.start > SLOW_SECONDS, words)), list[Word]()
+    for word in reversed(slow):
+        end = moved[0].start if moved else word.end
+        moved.insert(0, Word(max(word.start, end - LETTER_SECONDS * (1 + len(word.text))), end, word.text))
+    return [*moved, *words[len(slow) :]]
+
+
 class WordTokens(NamedTuple):
     text: str
     first: int
@@ -72,8 +88,8 @@ def split_words(tokens: Sequence[int], decode: Callable[[Sequence[int]], str], s
     opening = True
     for text, first, end in _characters(tokens, decode):
         silent = all(unicodedata.category(c)[0] in "PZ" for c in text)
-        opens = text[:1].isspace() if spaced else not silent
-        opens &= not silent or unicodedata.category(text.strip()[:1] or " ") in ("Ps", "Pi") or text.strip() in '"¿¡'
+        bracket = unicodedata.category(text.strip()[:1] or " ") in ("Ps", "Pi") or text.strip() in '"¿¡'
+        opens = (text[:1].isspace() or not spaced) and (bracket or not silent)
         if not words or (opens and not opening):
             words.append(WordTokens(text, first, end, end))
             opening = silent

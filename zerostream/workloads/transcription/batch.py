@@ -25,8 +25,8 @@ from zerostream.core.errors import Overloaded
 from zerostream.core.events import Ending
 from zerostream.workloads.batch import SLOTS, Batch, BatchedSession
 from zerostream.workloads.readback import Readback
+from zerostream.workloads.transcription.attempt import Attempt
 from zerostream.workloads.transcription.features import AudioWindow
-from zerostream.workloads.transcription.hearing import Attempt
 from zerostream.workloads.transcription.model import TextDecoder
 from zerostream.workloads.transcription.timestamps import TimestampRules
 from zerostream.workloads.transcription.transcript import WAIT_SECONDS, Transcript, wait_until
@@ -98,11 +98,8 @@ class WhisperBatch(Batch[Any]):
         (text_ids, sources, positions), shares, tiles = shape.split(plan)
         run, own, decoder = kernels.for_tensor(plan, "batched"), kernels.for_tensor(plan, "whisper"), self.decoder
         reads = decoder.reads(shares, tiles)
-        x, audios, fused = (
-            self.embed(text_ids, sources, positions),
-            self.audios[sources] * (positions >= 0),
-            decoder.fused,
-        )
+        x, fused = self.embed(text_ids, sources, positions), decoder.fused
+        audios = self.audios[sources] * (positions >= 0)
 
         def project(rows: Tensor, linear: Any) -> Tensor:
             parts = run.matmul(rows, *operands(linear), parts=fused)
@@ -117,10 +114,9 @@ class WhisperBatch(Batch[Any]):
         layer: Any
         for index, layer in enumerate(self.model.layers):
             normed, x = add_norm(delta, x, layer.attention_norm)
-            where = (reads, decoder.page, index, decoder.cos, decoder.sin)
-            normed, x = add_norm(
-                project(run.attend_pages(project(normed, layer.qkv), *where), layer.out), x, layer.cross_norm
-            )
+            qkv = project(normed, layer.qkv)
+            attended = run.attend_pages(qkv, reads, decoder.page, index, decoder.cos, decoder.sin)
+            normed, x = add_norm(project(attended, layer.out), x, layer.cross_norm)
             heard = own.attend_audio(project(normed, layer.cross_q), audios, self.like, index)
             normed, x = add_norm(project(heard, layer.cross_out), x, layer.mlp_norm)
             delta = project(own.gelu(run.matmul(normed, *operands(layer.up))), layer.down)

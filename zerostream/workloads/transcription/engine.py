@@ -22,9 +22,9 @@ from zerostream.core.errors import Overloaded
 from zerostream.core.events import Ending
 from zerostream.workloads.paths import BatchingEngine
 from zerostream.workloads.readback import Readback, one_ahead
-from zerostream.workloads.transcription.batch import STRIDE, BatchedTranscript, WhisperBatch
+from zerostream.workloads.transcription.attempt import Attempt
+from zerostream.workloads.transcription.batch import SESSIONS, STRIDE, BatchedTranscript, WhisperBatch
 from zerostream.workloads.transcription.fused import FusedTextDecoder, fuse
-from zerostream.workloads.transcription.hearing import Attempt
 from zerostream.workloads.transcription.model import TextDecoder, Whisper
 from zerostream.workloads.transcription.request import TranscriptChunk, TranscriptionRequest
 from zerostream.workloads.transcription.timestamps import TimestampRules
@@ -110,7 +110,7 @@ class TranscriptionSession(Session):
 class TranscriptionEngine(BatchingEngine):
     """Random weights have no `error_rate`."""
 
-    repeatable = True
+    repeatable, slots = True, SESSIONS
 
     def __init__(self, model: Whisper, vocabulary: Vocabulary, store: Store, error_rate: ErrorRate | None) -> None:
         self.model, self.vocabulary, self.error_rate = model, vocabulary, error_rate
@@ -127,7 +127,8 @@ class TranscriptionEngine(BatchingEngine):
         if request.long and not request.fixed_length and len(self._long) >= LONG_RECORDINGS:
             raise Overloaded(f"The server is busy: it is reading {LONG_RECORDINGS} long recordings. Try again shortly.")
         # On a GPU, a recording's own passages are company enough.
-        several = request.vad and request.seconds > 60 and not request.fixed_length and self.device.type == "cuda"
+        several = request.vad and request.seconds > 60 and self.device.type == "cuda"
+        several &= not (request.fixed_length or options.aoti)
         session = super().open(replace(request, shared=request.shared or several), options)
         if request.long:
             self._long.add(session)

@@ -1,5 +1,6 @@
-"""Whisper's decoder under the `fusion` switch, on the library's one-row kernels.
+"""Whisper under the `fusion` switch. Each of the encoder's additions shares a kernel with the norm after it.
 
+The decoder runs on the library's one-row kernels:
 norm + QKV | cache write + attention | O + add | norm + Q | attention to the audio | O + add | norm + up | GELU |
 down + add
 """
@@ -13,9 +14,16 @@ from torch import Tensor, nn
 from optim import KVCache, hardware, kernels
 from optim.clone import clone
 from optim.fusion.verify import noise, verify
+from optim.kernels.dit.reference import Product
 from optim.measure import tally
 from optim.quantisation.weight_only import operands
 from zerostream.workloads.transcription.model import TextDecoder, WhisperLayer, attend_audio
+
+
+def fused_add_norm(x: Tensor, delta: Tensor | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+    product = None if delta is None else Product(delta)
+    x, (normed,) = kernels.for_tensor(x, "dit").add_norm(x, product, None, norm.weight, norm.bias, norm.eps, False)
+    return x, normed
 
 
 class FusedWhisperLayer(WhisperLayer):

@@ -7,21 +7,20 @@ by the window's edge. That one is dropped, and the next window begins where the 
 from __future__ import annotations
 
 import hashlib
-import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from optim.layers.sampling import INVALID
-from zerostream.core.errors import RunError
 from zerostream.media.subtitles import TranscriptSegment, Word
-from zerostream.workloads.readback import NOT_FINITE
-from zerostream.workloads.transcription.alignment import UNSPACED, split_words
+from zerostream.workloads.transcription.alignment import UNSPACED, split_words, tightened
+from zerostream.workloads.transcription.attempt import Attempt
 from zerostream.workloads.transcription.features import (
     FRAMES_PER_SECOND,
     HOP,
@@ -44,57 +43,17 @@ that probability of no speech is silence, and each try is so much warmer than th
 TRIES = round(1 / WARMER) + 1
 CUT_SECONDS, MISSED_SECONDS = 0.3, 2.0
 """Detected speech after the last whole segment gets a window of its own if there is this much of it: the first where
-Whisper says that it was cut short, and the second where it does not."""
+Whisper says that it was cut short, and the second where it does not, or between two segments."""
+FEWEST_RECOVERED = 6
+"""Tokens."""
 TELLING_SECONDS = 3.0
 """A language that was detected on less speech holds for that passage alone."""
 PAUSE_SECONDS = 2.0
 """A segment is divided where so long a pause was taken out of it."""
-FIRST_WORD_SECONDS = 1.0
-"""An alignment starts at the window's start whenever its first word does, so that word is held to this length."""
 
 Align = Callable[[Sequence[int], int, int], list[int]]
 """For the window just heard, from all its tokens, the number that open it and its positions of sound: the position at
 which each of the other tokens ends."""
-
-
-@dataclass(eq=False)
-class Attempt:
-    """One decoding of a window. An engine feeds each part of `opening`, draws after each, and then draws on."""
-
-    window: AudioWindow | None
-    opening: list[list[int]]
-    limit: int
-    end: int
-    seek: int = 0
-    temperature: float = 0.0
-    key: int = 0
-    asks_language: bool = False
-    tokens: list[int] = field(default_factory=list)
-    language: int | None = None
-    logprob: float = 0.0
-    no_speech: float | None = None
-    over: bool = False
-
-    @property
-    def draws(self) -> int:
-        return self.limit + self.asks_language
-
-    @property
-    def avg_logprob(self) -> float:
-        return self.logprob / max(1, len(self.tokens))
-
-    def take(self, token: float, logprob: float, no_speech: float) -> None:
-        """A row of `TimestampRules.choose`."""
-        if token == INVALID:
-            raise RunError(NOT_FINITE)
-        if self.no_speech is None:
-            self.no_speech = math.exp(no_speech)
-        if self.asks_language and self.language is None:
-            self.language = int(token)
-        else:
-            self.tokens.append(int(token))
-            self.logprob += logprob
-        self.over = token == self.end or len(self.tokens) == self.limit
 
 
 class Heard(NamedTuple):
@@ -132,7 +91,7 @@ class Hearing:
         self.log, self.over = deque[Attempt | Heard](), False
         self._room, self._more, self._code = room, more, language.code if language.settled else None
         self._samples, self._length = passage.samples, len(passage.samples)
-        self._seek = 0
+        self._seek, self._recovers = 0, True
 
     def attempts(self, align: Align) -> Iterator[Attempt | None]:
         """Each must be over before the next is asked for. None means that it waits for the recording to be read."""
@@ -147,7 +106,7 @@ class Hearing:
             if self._seek >= self._length // HOP:
                 break
             window = self._window()
-            if self.request.fixed_length or self.passage.spans or np.ptp(window.samples) > 2 * SILENT:
+            if self.request.fixed_length or self.passage.spans or np.ptp(window.samples[REACH:-REACH]) > 2 * SILENT:
                 yield from self._hear(window, align)
             else:
                 self._seek += WINDOW_FRAMES
@@ -160,11 +119,11 @@ class Hearing:
         """The whole segments among the first `tokens` of an attempt."""
         return [self._segment(attempt, *each) for each in self._closed(attempt.tokens[:tokens])]
 
-    def _hear(self, window: AudioWindow, align: Align) -> Iterator[Attempt]:
+    def _hear(self, window: AudioWindow, align: Align) -> Iterator[Attempt | None]:
         request, vocabulary = self.request, self.vocabulary
         if self._code is None:
             yield (probe := Attempt(window, [[vocabulary.start]], 0, vocabulary.end, asks_language=True))
-            telling = self._speech_after(0) >= TELLING_SECONDS and (probe.no_speech or 0) < NO_SPEECH
+            telling = self.passage.speech_after(0) >= TELLING_SECONDS and (probe.no_speech or 0) < NO_SPEECH
             self.language.code = next(code for code, token in vocabulary.languages.items() if token == probe.language)
             self.language.settled, self._code = telling or not self.passage.spans, self.language.code
         opening = vocabulary.opening(str(self._code), request.prompt, request.task)
@@ -189,16 +148,43 @@ class Hearing:
                 break
         else:
             attempt = max(tried, key=lambda each: (self._doubt(each) != "repeats itself", each.avg_logprob))
-        self._accept(attempt, opening, align)
+        start, segments = self._position(), self._accept(attempt, opening, align)
+        if judged and self._recovers and self.passage.spans and request.task == "transcribe":
+            segments = sorted([*segments, *(yield from self._recover(start, segments, align))], key=attrgetter("start"))
+        if not request.keeps_words:
+            segments = [replace(segment, words=()) for segment in segments]
+        self.log.append(Heard(segments, self._position(), self._doubt(attempt)))
 
-    def _accept(self, attempt: Attempt, opening: list[int], align: Align) -> None:
+    def _recover(
+        self, start: float, segments: list[TranscriptSegment], align: Align
+    ) -> Generator[Attempt | None, None, list[TranscriptSegment]]:
+        """Whisper may pass over a whole sentence, and be sure of the rest. Speech that got no words is heard alone."""
+        found = list[TranscriptSegment]()
+        for before, after in pairwise([TranscriptSegment(0, start, start, ""), *segments]):
+            missed = self.passage.between(before.end, after.start)
+            if not after.words or missed.speech_after(0) < MISSED_SECONDS:
+                continue
+            again = Hearing(missed, self.request, self.vocabulary, Language(self._code, True), self._room, self._more)
+            again._recovers = False
+            for attempt in again.attempts(align):
+                self.log.extend([attempt] if attempt else [])
+                yield attempt
+            sure = [
+                each for heard in again.log if isinstance(heard, Heard) and not heard.doubt for each in heard.segments
+            ]
+            if _adds_to(sure, before.text + after.text):
+                found += sure
+        return found
+
+    def _accept(self, attempt: Attempt, opening: list[int], align: Align) -> list[TranscriptSegment]:
+        """Its whole segments. The next window is to begin after them."""
         tokens, seek = [token for token in attempt.tokens if token != attempt.end], self._seek
         bounds = self._closed(tokens)
         rest = bounds[-1][1] + 1 if bounds else 0
         resumed = seek + self._frames(tokens[rest - 1]) if bounds else None
         if resumed is not None and self.passage.spans:
             enough = CUT_SECONDS if tokens[rest:] else MISSED_SECONDS
-            resumed = resumed if self._speech_after(resumed) >= enough else None
+            resumed = resumed if self.passage.speech_after(resumed * HOP) >= enough else None
         elif not tokens[rest:]:
             resumed = None
         if resumed is None and tokens[rest:]:  # there is no earlier place to go on from, or no need of one
@@ -212,7 +198,7 @@ class Hearing:
             times = [(seek + end * FRAMES_PER_TIMESTAMP) / FRAMES_PER_SECOND for end in ends]
             said = [(each, first) for each, (first, _) in zip(segments, bounds, strict=True) if each.text.strip()]
             segments = [part for each, first in said for part in self._timed(each, times, first)]
-        self.log.append(Heard(segments, self._position(), self._doubt(attempt)))
+        return segments
 
     def _closed(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
         """The places of each whole segment's two timestamps."""
@@ -240,14 +226,14 @@ class Hearing:
     def _timed(self, segment: TranscriptSegment, times: list[float], first: int) -> Iterator[TranscriptSegment]:
         """With its words' times, from the `times` at which the window's tokens end. Its timestamp is at `first`."""
         spaced = self.request.task == "translate" or self._code not in UNSPACED
-        found, words = split_words(segment.tokens, self.vocabulary.decode, spaced), list[Word]()
-        for each in found:
-            start, end = times[first + each.first], times[first + each.spoken]
-            start = start if first + each.first else max(start, end - FIRST_WORD_SECONDS)
-            words.append(Word(*self.passage.place(start, end), each.text))
+        found = split_words(segment.tokens, self.vocabulary.decode, spaced)
+        timed = tightened([Word(times[first + each.first], times[first + each.spoken], each.text) for each in found])
+        words = [Word(*self.passage.place(word.start, word.end), word.text) for word in timed]
         if not self.passage.spans:  # the segment's times stay Whisper's own
             yield replace(segment, words=tuple(words))
             return
+        if 0 < (late := round(timed[-1].end * FRAMES_PER_SECOND) - self._seek) < FRAMES_PER_SECOND:
+            self._seek += late  # its timestamp came early, and the next window must not begin within its last word
         pauses = [at for at in range(1, len(words)) if words[at].start - words[at - 1].end >= PAUSE_SECONDS]
         for low, high in pairwise([0, *pauses, len(words)]):
             yield replace(
@@ -255,7 +241,7 @@ class Hearing:
                 start=words[low].start,
                 end=words[high - 1].end,
                 text="".join(word.text for word in words[low:high]),
-                words=tuple(words[low:high]) if self.request.keeps_words else (),
+                words=tuple(words[low:high]),
                 tokens=segment.tokens[found[low].first : found[high - 1].end],
             )
 
@@ -283,10 +269,14 @@ class Hearing:
     def _frames(self, timestamp: int) -> int:
         return (timestamp - self.vocabulary.first_timestamp) * FRAMES_PER_TIMESTAMP
 
-    def _speech_after(self, frame: int) -> float:
-        return sum(max(0, span.end - max(span.start, frame * HOP)) for span in self.passage.spans) / SAMPLE_RATE
-
     def _position(self) -> float:
         if self._seek * HOP >= self._length and not self.passage.continued:
             return self.passage.position / SAMPLE_RATE
         return self.passage.place(self._seek / FRAMES_PER_SECOND, self._seek / FRAMES_PER_SECOND)[0]
+
+
+def _adds_to(segments: list[TranscriptSegment], neighbours: str) -> bool:
+    """Not if they are the few words that Whisper makes of a laugh, or mostly those of their neighbours."""
+    text = "".join(segment.text for segment in segments).lower()
+    shared = SequenceMatcher(None, text, neighbours.lower(), autojunk=False).find_longest_match().size
+    return sum(len(segment.tokens) for segment in segments) >= FEWEST_RECOVERED and shared < len(text) / 2

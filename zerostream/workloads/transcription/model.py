@@ -8,7 +8,7 @@ Shapes: H model width, D head width, A positions of audio in a window.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from torch.nn.attention import sdpa_kernel
 
 from optim import DecoderConfig, KVCache
 from optim.layers.decoder import PREFILL_BACKENDS, RMSNorm, attend_cached
+
+AddNorm = Callable[[Tensor, Tensor | None, nn.LayerNorm], tuple[Tensor, Tensor]]
 
 
 class WhisperLayer(nn.Module):
@@ -105,10 +107,18 @@ class WhisperEncoderLayer(nn.Module):
         self.qkv, self.head_dim = _linear(*_joined(own.q_proj, own.k_proj, own.v_proj)), own.head_dim
         self.out, self.up, self.down = own.out_proj, stock.fc1, stock.fc2
 
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).view(1, len(x), -1, self.head_dim).transpose(1, 2)
-        x = x + self.out(_attend(*qkv.chunk(3, 1)))
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+    def forward(self, x: Tensor, delta: Tensor | None, add_norm: AddNorm) -> tuple[Tensor, Tensor]:
+        """`delta` is still to be added to `x`, so that the addition can share a kernel with the next norm."""
+        x, normed = add_norm(x, delta, self.attention_norm)
+        qkv = self.qkv(normed).view(1, len(x), -1, self.head_dim).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(*qkv.chunk(3, 1))[0].transpose(0, 1).flatten(1)
+        x, normed = add_norm(x, self.out(attended), self.mlp_norm)
+        return x, self.down(F.gelu(self.up(normed)))
+
+
+def add_norm(x: Tensor, delta: Tensor | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+    x = x if delta is None else x + delta
+    return x, norm(x)
 
 
 class WhisperEncoder(nn.Module):
@@ -117,12 +127,15 @@ class WhisperEncoder(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.first, self.second, self.positions = stock.conv1, stock.conv2, stock.embed_positions.weight
-        self.layers, self.norm = nn.Sequential(*map(WhisperEncoderLayer, stock.layers)), stock.layer_norm
+        self.layers, self.norm = nn.ModuleList(map(WhisperEncoderLayer, stock.layers)), stock.layer_norm
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, add_norm: AddNorm) -> Tensor:
         """[A, H], from [bands, frames]."""
         x = F.gelu(self.second(F.gelu(self.first(features[None]))))[0]
-        return self.norm(self.layers(self.positions + x.T.contiguous()))
+        x, delta = self.positions + x.T.contiguous(), None
+        for layer in self.layers:
+            x, delta = layer(x, delta, add_norm)
+        return add_norm(x, delta, self.norm)[1]
 
 
 class Whisper(nn.Module):
@@ -141,9 +154,9 @@ class Whisper(nn.Module):
         config, positions = self.decoder.config, len(self.encoder.positions)
         return self.decoder.table.new_empty(config.layers, 2, config.heads, positions, config.head_dim)
 
-    def encode(self, features: Tensor) -> Tensor:
+    def encode(self, features: Tensor, add_norm: AddNorm = add_norm) -> Tensor:
         """The content of `new_audio`, for one window's `features` [mels, frames]."""
-        config, hidden = self.decoder.config, self.encoder(features)
+        config, hidden = self.decoder.config, self.encoder(features, add_norm)
         return self.project(hidden).view(len(hidden), config.layers, 2, config.heads, -1).permute(1, 2, 3, 0, 4)
 
 

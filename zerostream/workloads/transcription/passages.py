@@ -12,12 +12,14 @@ from zerostream.media.recordings import Samples
 from zerostream.workloads.transcription.voice_activity import FRAME, SAMPLE_RATE, Endpointer, VoiceDetector
 
 WINDOW = 30 * SAMPLE_RATE
-BEFORE, AFTER, KEPT_PAUSE, LONGEST = (round(seconds * SAMPLE_RATE) for seconds in (0.3, 0.2, 1.0, 28.0))
+BEFORE, AFTER, KEPT_PAUSE, LONGEST = (round(seconds * SAMPLE_RATE) for seconds in (0.4, 0.4, 2.0, 28.0))
 """Speech is given to Whisper with a little of what is before and after it, and with its short pauses. Speech that goes
 on for longer than the last is cut where it is faintest."""
+SILENCE_SECONDS = 0.5
+"""A passage may end at so long a pause. Shorter ones come in the middle of a phrase."""
 
 
-class Span(NamedTuple):
+class SpeechSpan(NamedTuple):
     """A stretch of speech, in samples."""
 
     start: int
@@ -33,7 +35,7 @@ class Passage:
     samples: Samples = field(repr=False)
     position: int
     """How much of the recording lies behind it, in samples."""
-    spans: tuple[Span, ...] = ()
+    spans: tuple[SpeechSpan, ...] = ()
     """Where its speech is. With none, it is the recording as it is, from the start."""
     continued: bool = False
     """The next one is more of the same."""
@@ -49,6 +51,20 @@ class Passage:
         low, high = ((min(max(at, span.start), span.end) + span.shift) / SAMPLE_RATE for at in (low, high))
         return round(low, 2), round(high, 2)
 
+    def speech_after(self, sample: int) -> float:
+        """In seconds."""
+        return sum(max(0, span.end - max(span.start, sample)) for span in self.spans) / SAMPLE_RATE
+
+    def between(self, start: float, end: float) -> Passage:
+        """Its part that has the speech between these seconds of the recording."""
+        low, high = round(start * SAMPLE_RATE), round(end * SAMPLE_RATE)
+        inside = [(max(first, low - shift), min(last, high - shift), shift) for first, last, shift in self.spans]
+        if not (inside := [span for span in inside if span[0] < span[1]]):
+            return Passage(self.samples[:0], high)
+        offset = inside[0][0]
+        spans = tuple(SpeechSpan(first - offset, last - offset, shift + offset) for first, last, shift in inside)
+        return Passage(self.samples[offset : inside[-1][1]], high, spans)
+
 
 def unbroken(blocks: Iterable[Samples], peak: float | None) -> Iterator[Passage]:
     """The whole recording, as one passage in pieces."""
@@ -63,7 +79,7 @@ def unbroken(blocks: Iterable[Samples], peak: float | None) -> Iterator[Passage]
 
 def spoken(blocks: Iterable[Samples]) -> Iterator[Passage]:
     """The recording's speech, packed into passages that each fit a window."""
-    detector, endpointer, packer = VoiceDetector(), Endpointer(), _Packer()
+    detector, endpointer, packer = VoiceDetector(), Endpointer(silence_seconds=SILENCE_SECONDS), _Packer()
     likelihood, told = np.zeros(0, np.float32), 0
     for block in blocks:
         packer.hold(block)
@@ -99,7 +115,7 @@ class _Packer:
         self.read = self.taken = 0
         self._held = np.zeros(0, np.float32)
         self._parts: list[Samples] = []
-        self._spans: list[Span] = []
+        self._spans: list[SpeechSpan] = []
 
     def hold(self, block: Samples) -> None:
         self._held, self.read = np.concatenate([self._held, block]), self.read + len(block)
@@ -113,7 +129,7 @@ class _Packer:
             yield from self.flush()
         low, offset = low if self._parts else max(low, start - BEFORE), self.read - len(self._held)
         shift = low - sum(map(len, self._parts))
-        self._spans.append(Span(start - shift, end - shift, shift))
+        self._spans.append(SpeechSpan(start - shift, end - shift, shift))
         self._parts.append(self._held[low - offset : high - offset].copy())
         self.taken = high
 

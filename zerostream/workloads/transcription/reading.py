@@ -31,8 +31,8 @@ class Reading:
 
     sound: Recording | Samples = field(repr=False)
     vad: bool
-    bands: int | None
-    """Those of the spectrogram, or None to do without its peak."""
+    bands: int
+    """Those of the spectrogram."""
     losses: Losses = field(default_factory=Losses)
     overlong: bool = False
     """It went on past the limit, though its header did not say so."""
@@ -40,7 +40,7 @@ class Reading:
 
     def passages(self) -> Generator[Passage, None, None]:
         peak = None
-        if not self.vad and self.bands and (isinstance(self.sound, Recording) or len(self.sound) > WINDOW):
+        if not self.vad and (isinstance(self.sound, Recording) or len(self.sound) > WINDOW):
             with closing(self._blocks(PEAK_SECONDS, Losses())) as blocks:
                 peak = LogMel(self.bands, torch.device("cpu")).peak(blocks)
         with closing(self._blocks(3600 * MAX_HOURS + PADDING_SECONDS, self.losses)) as blocks:

@@ -13,10 +13,12 @@ from zerostream.workloads.transcription.passages import Passage
 
 @dataclass(frozen=True, kw_only=True)
 class TranscriptionRequest(Request):
-    """With `fixed_length`, the first passage is heard again and again until `max_steps`."""
+    """With `fixed_length`, its `sample` is heard again and again until `max_steps`, with no wait for a reader."""
 
     sound: tuple[Passage, ...] | Recording | Samples = field(compare=False, repr=False)
     """The passages of a short recording. A long one is read as it is needed."""
+    sample: Samples = field(compare=False, repr=False)
+    """The recording's first window."""
     seconds: float
     """Of a long file, what its header says."""
     language: str | None

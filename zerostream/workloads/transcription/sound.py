@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from zerostream.core.errors import RequestError
 from zerostream.core.requests import checked_count
 from zerostream.media.recordings import LOWEST_RATE, PADDING_SECONDS, Losses, Recording, Samples, from_array, too_long
 from zerostream.workloads.transcription.parameters import MAX_HOURS
+from zerostream.workloads.transcription.passages import WINDOW
 from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE
 
 MIN_SECONDS = 0.1
@@ -21,24 +22,34 @@ SHORT_SECONDS = 120
 HIGHEST_RATE = 768_000
 
 
-def checked_sound(given: Any, track: int) -> tuple[Recording | Samples, int, tuple[str, ...]]:
-    """Samples at 16 kHz, or a long file still to be decoded; its number of tracks; and notes for the receipt."""
+class Sound(NamedTuple):
+    samples: Samples
+    """Mono at 16 kHz. Of a long file, only its first window."""
+    recording: Recording | None = None
+    """A long file, which is still to be decoded."""
+    tracks: int = 1
+    notes: tuple[str, ...] = ()
+
+
+def checked_sound(given: Any, track: int) -> Sound:
     if given is None:
         raise RequestError("There is no recording: give a file.")
     if not isinstance(given, Path) and not hasattr(given, "read"):
-        return _long_enough(_samples(given)), 1, ()
+        return Sound(_long_enough(_samples(given)))
     recording, losses, blocks = Recording.open(given, track), Losses(), [np.zeros(0, np.float32)]
     _check_length(recording.seconds)
     others = f"This is audio track {track} of {recording.tracks}. The track setting chooses another."
-    notes, wanted = (others,) * (recording.tracks > 1), 0 if recording.seconds > SHORT_SECONDS else SHORT_SECONDS
+    notes = (others,) * (recording.tracks > 1)
+    wanted = WINDOW if recording.seconds > SHORT_SECONDS else SHORT_SECONDS * SAMPLE_RATE
     with closing(recording.blocks(SAMPLE_RATE, losses)) as decoded:
         for block in decoded:
             blocks.append(block)
-            if (length := sum(map(len, blocks)) / SAMPLE_RATE) > wanted:
-                seconds = recording.seconds if recording.seconds > length else recording.scanned_seconds()
-                _check_length(seconds)
-                return replace(recording, seconds=max(seconds, length)), recording.tracks, notes
-    return _long_enough(np.concatenate(blocks)), recording.tracks, (*notes, *losses.notes())
+            if (length := sum(map(len, blocks))) > wanted:
+                seconds = recording.seconds if wanted == WINDOW else recording.scanned_seconds()
+                _check_length(seconds := max(seconds, length / SAMPLE_RATE))
+                first = np.concatenate(blocks)[:WINDOW].copy()
+                return Sound(first, replace(recording, seconds=seconds), recording.tracks, notes)
+    return Sound(_long_enough(np.concatenate(blocks)), None, recording.tracks, (*notes, *losses.notes()))
 
 
 def _samples(given: Any) -> Samples:

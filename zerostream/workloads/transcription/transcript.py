@@ -8,20 +8,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
-
-import numpy as np
 
 from zerostream.core.events import Ending, Event, Step
 from zerostream.media import subtitles
 from zerostream.media.recordings import clock_time
 from zerostream.media.subtitles import TranscriptSegment
-from zerostream.workloads.transcription.hearing import Attempt, Heard, Hearing, Language
+from zerostream.workloads.transcription.attempt import Attempt
+from zerostream.workloads.transcription.hearing import Heard, Hearing, Language
 from zerostream.workloads.transcription.parameters import MAX_HOURS
-from zerostream.workloads.transcription.passages import WINDOW, Passage
+from zerostream.workloads.transcription.passages import Passage
 from zerostream.workloads.transcription.reading import ReadAhead, Reading
 from zerostream.workloads.transcription.request import TranscriptChunk as TranscriptChunk
-from zerostream.workloads.transcription.request import TranscriptionRequest as TranscriptionRequest
+from zerostream.workloads.transcription.request import TranscriptionRequest
 from zerostream.workloads.transcription.vocabulary import Vocabulary
 from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE
 
@@ -57,13 +57,14 @@ class Transcript:
         self._hearings, self._exhausted = deque[Hearing](), False
         self._opened, self._counted, self._untold, self._cues = False, 0, 0, 0
         self._next: Hearing | None = None
-        self._repeated: Passage | None = None
         self._reader: ReadAhead | None = None
-        if isinstance(request.sound, tuple):
-            self._passages: Iterator[Passage | None] = iter(request.sound)
+        self._passages: Iterator[Passage | None]
+        if request.fixed_length:
+            self._passages = repeat(Passage(request.sample, 0))
+        elif isinstance(request.sound, tuple):
+            self._passages = iter(request.sound)
         else:
-            reading = Reading(request.sound, request.vad, None if request.fixed_length else bands)
-            self._passages = self._reader = ReadAhead(reading)
+            self._passages = self._reader = ReadAhead(Reading(request.sound, request.vad, bands))
 
     @property
     def text(self) -> str:
@@ -74,7 +75,7 @@ class Transcript:
         last, repeats = self._hearings[-1] if self._hearings else None, self.request.fixed_length
         if last and not last.over and (last.passage.continued or repeats or not self.language.settled):
             return False
-        while self._next is None and (passage := self._repeat() if repeats else self._take()) is not None:
+        while self._next is None and (passage := self._take()) is not None:
             self._next = Hearing(passage, self.request, self.vocabulary, self.language, self._room, self._take)
             if not len(passage.samples):
                 self._next.log.append(Heard([], passage.position / SAMPLE_RATE))
@@ -143,15 +144,6 @@ class Transcript:
             self._exhausted = True
             return None
 
-    def _repeat(self) -> Passage | None:
-        while self._repeated is None and (passage := self._take()) is not None:
-            if len(passage.samples):
-                self._repeated = replace(passage, samples=passage.samples[:WINDOW], continued=False)
-                self.close()
-        if self._exhausted:
-            self._repeated, self._exhausted = Passage(np.zeros(SAMPLE_RATE, np.float32), 0), False
-        return self._repeated
-
     def _room(self) -> int:
         """The most tokens that an attempt may take. One that runs beside others is cut when it comes to be told."""
         if not self.request.fixed_length:
@@ -189,10 +181,8 @@ class Transcript:
     def _end(self, reason: str) -> list[Event]:
         request, self.over = self.request, True
         self._exhausted &= reason != "max_tokens"
-        details, notes = (
-            self.details(),
-            [*request.notes, *(self._reader.reading.losses.notes() if self._reader else ())],
-        )
+        losses = self._reader.reading.losses.notes() if self._reader else []
+        details, notes = self.details(), [*request.notes, *losses]
         if reason == "max_length":
             notes.append(f"The recording goes on past the limit of {MAX_HOURS} hours, and the rest was not heard.")
         if reason == "max_tokens" and not request.fixed_length:

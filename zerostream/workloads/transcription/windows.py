@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from optim import Graphed, Options
+from optim import Graphed, Options, hardware
 from optim.batching.plan import upload
 from zerostream.workloads.transcription.alignment import likeness, warp
 from zerostream.workloads.transcription.features import WINDOW_SAMPLES, AudioWindow, LogMel
-from zerostream.workloads.transcription.model import Whisper
+from zerostream.workloads.transcription.fused import fused_add_norm
+from zerostream.workloads.transcription.model import AddNorm, Whisper, add_norm
 
 
 class WindowEncoder:
@@ -27,10 +28,11 @@ class WindowEncoder:
     def encode(self, window: AudioWindow, audio: Tensor, options: Options) -> None:
         bounds = upload(np.array([window.frames, window.peak], np.float32), self.device)
         samples = F.pad(upload(window.samples, self.device), (0, WINDOW_SAMPLES - len(window.samples)))
-        audio.copy_(self._encode.under(options)(samples, bounds))
+        fused = options.fusion and not hardware.kernel_obstacle(self.device)  # the decoder's variant says why not
+        audio.copy_(self._encode.under(options)(samples, bounds, fused_add_norm if fused else add_norm))
 
-    def keys_and_values(self, samples: Tensor, bounds: Tensor) -> Tensor:
-        return self.model.encode(self.log_mel(samples, *bounds).to(self.model.decoder.table.dtype))
+    def keys_and_values(self, samples: Tensor, bounds: Tensor, add_norm: AddNorm) -> Tensor:
+        return self.model.encode(self.log_mel(samples, *bounds).to(self.model.decoder.table.dtype), add_norm)
 
     def align(self, audio: Tensor, tokens: Sequence[int], opening: int, positions: int) -> list[int]:
         """The position at which each token after the `opening` ends. It uses the original weights under any switch."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +16,10 @@ from zerostream.core.errors import RequestError
 from zerostream.core.parameters import request_method
 from zerostream.core.requests import checked_count, checked_seed, checked_text
 from zerostream.core.workload import Workload
-from zerostream.media.recordings import Recording, Samples
+from zerostream.media.recordings import Samples
 from zerostream.weights.checkpoints import placed
 from zerostream.weights.hub import Source
 from zerostream.workloads.transcription import loader
-from zerostream.workloads.transcription.batch import SESSIONS
 from zerostream.workloads.transcription.engine import TranscriptionEngine
 from zerostream.workloads.transcription.error_rate import word_error_rate
 from zerostream.workloads.transcription.hearing import TRIES
@@ -29,6 +29,7 @@ from zerostream.workloads.transcription.parameters import (
     MAX_REFERENCE_CHARACTERS,
     TranscriptionParameters,
 )
+from zerostream.workloads.transcription.passages import WINDOW
 from zerostream.workloads.transcription.reading import Reading
 from zerostream.workloads.transcription.request import TranscriptChunk, TranscriptionRequest
 from zerostream.workloads.transcription.sound import SHORT_SECONDS, checked_sound
@@ -47,7 +48,7 @@ class Transcription(Workload):
 
     name = "transcription"
     step_name = "token"
-    parameters, slots = TranscriptionParameters, SESSIONS
+    parameters, slots = TranscriptionParameters, 512
     step_functions = ("next_token",)
     inapplicable = MappingProxyType({"predictor_graph": "does not apply: only speech has a codebook predictor"})
     off_by_default = MappingProxyType({"aoti": "Its first use waits a minute or more for the compiler."})
@@ -76,17 +77,20 @@ class Transcription(Workload):
             raise RequestError(f"The temperature must be from 0 to 1, not {given.temperature}.")
         said = (given.reference_text or "").strip() or None
         said = said and checked_text(said, "reference text", MAX_REFERENCE_CHARACTERS)
-        sound, tracks, notes = checked_sound(given.file if samples is None else (samples, SAMPLE_RATE), track)
-        seconds = sound.seconds if isinstance(sound, Recording) else len(sound) / SAMPLE_RATE
-        short = not isinstance(sound, Recording) and seconds <= SHORT_SECONDS
-        if given.vad:
-            silero()
+        sound = checked_sound(given.file if samples is None else (samples, SAMPLE_RATE), track)
+        seconds = sound.recording.seconds if sound.recording else len(sound.samples) / SAMPLE_RATE
+        whole: Any = sound.recording or sound.samples
+        if seconds <= SHORT_SECONDS:
+            whole = tuple(Reading(sound.samples, given.vad, self.config.num_mel_bins).passages())
+        elif given.vad:
+            silero()  # if it is missing, that is known before any GPU time
         tokens = 2 * self.config.max_target_positions + int(seconds * MOST_TOKENS)
         return TranscriptionRequest(
             seed=seed,
             max_steps=tokens * (TRIES if self.source else 1),
             path=given.path,
-            sound=tuple(Reading(sound, given.vad, self.config.num_mel_bins).passages()) if short else sound,
+            sound=whole,
+            sample=sound.samples[:WINDOW],
             seconds=seconds,
             language=language,
             task=task,
@@ -97,8 +101,8 @@ class Transcription(Workload):
             word_times=given.word_times,
             reference_text=said,
             format=given.format,
-            notes=notes,
-            tracks=tracks,
+            notes=sound.notes,
+            tracks=sound.tracks,
         )
 
     def _prompt(self, given: TranscriptionParameters) -> tuple[int, ...]:
