@@ -13,7 +13,7 @@ from zerostream.core.events import Chunk, Delivery
 from zerostream.core.progress import say
 from zerostream.core.receipt import Receipt
 from zerostream.core.workload import Workload
-from zerostream.frontends.cli import narrate
+from zerostream.frontends.cli import narrate, transcribe
 from zerostream.frontends.cli.files import save
 from zerostream.frontends.cli.flags import Add, use_flag, workload_command
 from zerostream.frontends.cli.running import prepare, results
@@ -27,6 +27,8 @@ def add_commands(add: Add) -> None:
         command = workload_command(add, name, spec.purpose)
         if name == "speech":
             narrate.add_flags(command)
+        elif name == "transcription":
+            transcribe.add_flags(command)
         elif spec.file:
             command.add_argument("--out", type=Path, required=True, metavar=spec.file, help="the file to write")
         command.set_defaults(run=stream)
@@ -35,6 +37,8 @@ def add_commands(add: Add) -> None:
 
 
 def stream(args: Namespace) -> None:
+    if args.workload == "transcription" and (args.out or args.more):
+        return transcribe.to_files(args)
     if not (ran := narrate.speak(args) if args.workload == "speech" else _run(args)):
         return
     workload, receipt = ran
