@@ -1,13 +1,16 @@
 """OpenAI's SDK against whisper-tiny's trained weights."""
 
 import re
+import tempfile
 
+import numpy as np
 import openai
 import pytest
+from openai.types.audio import TranscriptionVerbose, TranslationVerbose
 
 from tests.frontends.http.running import running
-from tests.workloads.speech.recordings import AUSTEN
-from zerostream.frontends.http import transcriptions
+from tests.workloads.speech.recordings import AUSTEN, save
+from zerostream.media.recordings import read_recording
 from zerostream.workloads.transcription import Transcription
 
 WORDS = "rather selfish"
@@ -46,6 +49,27 @@ def test_every_format_has_the_same_words(server):
     assert done.text == verbose.text
 
 
+def test_word_times_and_translations_have_the_sdks_types(server):
+    asked = {"file": AUSTEN, "model": "whisper-1", "response_format": "verbose_json"}
+    raw = server.sdk.audio.transcriptions.with_raw_response.create(**asked, timestamp_granularities=["word"])
+    verbose = TranscriptionVerbose.model_validate_json(raw.text, strict=True)
+    assert " ".join(word.word for word in verbose.words) == verbose.text
+    assert [word.start for word in verbose.words] == sorted({word.start for word in verbose.words})
+    assert all(-1 < each.avg_logprob < 0 < each.no_speech_prob < 0.3 for each in verbose.segments)
+
+    raw = server.sdk.audio.translations.with_raw_response.create(**asked)
+    translated = TranslationVerbose.model_validate_json(raw.text, strict=True)
+    assert (translated.task, WORDS in translated.text) == ("translate", True)
+
+
+def test_a_long_upload_is_heard_from_the_disk_and_then_removed(server, tmp_path, monkeypatch):
+    late = np.concatenate([np.zeros(24_000 * 130), read_recording(AUSTEN, 24_000, 30)])
+    file = save(tmp_path / "late.wav", late)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert transcribe(server, file=file, response_format="srt").startswith("1\n00:02:10,")
+    assert list(tmp_path.iterdir()) == [file]
+
+
 def test_our_own_settings_are_extra_fields(server):
     own = {"use": "fusion", "seed": 7, "reference_text": "words that nobody said"}
     receipt = transcribe(server, response_format="verbose_json", prompt="", extra_body=own).receipt
@@ -62,13 +86,17 @@ def test_our_own_settings_are_extra_fields(server):
         ({"temperature": "warm"}, 400, "temperature must be a number"),
         ({"response_format": "diarized_json"}, 400, "response_format"),
         ({"response_format": "srt", "stream": True}, 400, "cannot be srt"),
-        ({"timestamp_granularities": ["word", "segment"]}, 400, "timestamp_granularities"),
+        ({"timestamp_granularities": ["word", "segment"]}, 400, "needs the response_format verbose_json"),
+        ({"timestamp_granularities": ["letter"]}, 400, "must be one of segment, word"),
+        ({"extra_body": {"vad": "maybe"}}, 400, "vad must be true or false"),
+        ({"extra_body": {"track": 2}}, 400, "no track 2"),
         ({"include": ["logprobs"]}, 400, "include"),
-        ({"file": ("a.wav", bytes(transcriptions.MAX_BYTES))}, 413, "27 MB"),
+        ({"file": ("a.wav", bytes(2_000_000))}, 413, "2 MB"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
-def test_what_cannot_be_done_is_refused_by_name_before_any_run(server, fields, status, named):
+def test_what_cannot_be_done_is_refused_by_name_before_any_run(server, fields, status, named, monkeypatch):
+    monkeypatch.setenv("ZEROSTREAM_UPLOAD_MB", "1")
     before = len(server.receipts)
     with pytest.raises(openai.APIStatusError, match=named) as caught:
         transcribe(server, **fields)

@@ -46,6 +46,7 @@ async def sign_in(call: Call) -> Response:
 ROUTES: list[Route | WebSocketRoute] = [
     Route("/v1/audio/speech", speech.create, methods=["POST"]),
     Route("/v1/audio/transcriptions", transcriptions.create, methods=["POST"]),
+    Route("/v1/audio/translations", transcriptions.translate, methods=["POST"]),
     Route("/v1/chat/completions", chat.create, methods=["POST"]),
     WebSocketRoute("/v1/realtime", realtime.serve),
     Route("/v1/realtime/client_secrets", secrets.create, methods=["POST"]),
