@@ -21,6 +21,7 @@ from zerostream.serving.catalogue import Catalogue
 from zerostream.serving.front_process import run_in_front
 from zerostream.serving.remote import as_service
 from zerostream.serving.service import BaseService, Service
+from zerostream.workloads.transcription.parameters import upload_limit
 
 HEADER = """<header class="zs-header"><h1>zerostream</h1>
 <p>Open models, streamed from one GPU. Flip five optimisations, and measure what each is worth.</p></header>"""
@@ -141,5 +142,5 @@ def _launch(catalogue: Catalogue, gpu: Gpu, presets: Presets | None, routes: Api
     options = {"mcp_server": True, "_frontend": False, "max_threads": 8 * CALLERS, **options}
     # The run history would keep every input in the browser's storage.
     with in_front(page, routes, options) as options:
-        page.launch(theme=THEME, css=css, max_file_size="25mb", run_history=False, ssr_mode=False, **options)
+        page.launch(theme=THEME, css=css, max_file_size=upload_limit(), run_history=False, ssr_mode=False, **options)
     return page
