@@ -205,8 +205,25 @@ def profile_load() -> str:
 
 def transcription() -> str:
     found = _result("transcription")
-    rows = [[row["engine"], f"{row['ms']:.1f}", f"{found['rows'][0]['ms'] / row['ms']:.2f}×"] for row in found["rows"]]
-    return f"{found['device']}, {found['date']}.\n\n" + _table(["", "ms a window", "Speed"], rows)
+    rows = [[row["engine"], f"{row['one_ms']:.1f}", f"{row['realtime_factor']:,}"] for row in found["rows"]]
+    windows = _table(["", "One window, ms", f"{found['windows']} at once, times real time"], rows)
+    titles = {"minutes": "Minutes of MP3", "seconds": "To subtitles, s", "windows": "Windows"}
+    titles |= {"host_mb": "Host memory, MB", "gpu_mb": "GPU memory, MB"}
+    files = _table(list(titles.values()), [[f"{row[key]:,}" for key in titles] for row in found["files"]])
+    alone = "" if any("vLLM" in row["engine"] for row in found["rows"]) else " vLLM was not in this run."
+    return f"{found['device']} and {found['cores']} CPU cores, {found['date']}.{alone}\n\n{windows}\n\n{files}"
+
+
+def transcription_accuracy() -> str:
+    found = _result("transcription_accuracy")
+    rows = [
+        [row["engine"], f"{row['word_error_rate']:.1%}", row["stray_words"], f"{row['starts_near_truth']:.1%}"]
+        for row in found["rows"]
+    ]
+    table = _table(["", "Word error rate", "Words where nobody speaks", "Right words that start within 0.3 s"], rows)
+    about = f"{found['model']} in float32, on {found['seconds']:.0f} s with {found['words']:,} words, {found['date']}."
+    either = f"{found['starts_near_either']:.1%} start within 0.3 s of the truth or of faster-whisper's"
+    return f"{about}\n\n{table}\n\nOf all our words, right or wrong, {either}."
 
 
 def books() -> str:
@@ -315,10 +332,11 @@ def soaks() -> str:
 
 def pages() -> dict[Path, str]:
     """What each generated or partly generated file should hold."""
-    one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile, transcription)
+    one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile)
+    hearing = (transcription, transcription_accuracy, turns, conversation)
     sections = {
         make.__name__: make
-        for make in (*one_stream, under_load, published, profile_load, diffusion, books, soaks, turns, conversation)
+        for make in (*one_stream, *hearing, under_load, published, profile_load, diffusion, books, soaks)
     }
     marked = re.compile(rf"<!-- ({'|'.join(sections)}) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {

@@ -1,102 +1,125 @@
-"""Whisper against transformers with a static cache and torch.compile, on the same weights and in the same run.
+"""Whisper's speed: one window, many at once, and long MP3s to subtitles, with vLLM in the same run.
 
-python -m benchmarks.transcription [--model seeded] [--use SET ...]
+    python -m benchmarks.transcription [--vllm ENV/bin/python] [--use SET ...]
+
+Both engines have random weights at large-v3-turbo's shapes, so that every window takes the same number of tokens.
 """
 
 from __future__ import annotations
 
 import argparse
+import io
 import json
-import statistics
+import os
+import subprocess
+import tempfile
 import time
-from collections.abc import Callable
+from collections import deque
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
+from benchmarks.transcription_peer import RATE, SECONDS, TOKENS, WINDOWS, measure
+from zerostream.media.recordings import Samples, read_recording
 from zerostream.serving.service import Service
-from zerostream.workloads.transcription import Transcription, loader
-from zerostream.workloads.transcription.parameters import TranscriptionParameters
-from zerostream.workloads.transcription.transcript import SAMPLE_RATE, TranscriptionRequest
+from zerostream.workloads.transcription import Transcription
 
-SECONDS, TOKENS, ROUNDS = 30, 100, 7
-"""One window, with about the tokens that half a minute of speech has."""
-SETS = ["none", "steady_graph", "fusion,steady_graph", "fp8,fusion,steady_graph"]
-RESULTS = Path(__file__).parent / "results" / "transcription.json"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results" / "transcription.json"
+SETS = ["fp8,fusion,steady_graph", "fusion,steady_graph"]
 
 
-def stock(whisper: Transcription, samples: np.ndarray, device: torch.device) -> Callable[[], None]:
-    """It is spared the rules for timestamps, which would only slow it, and delivers its tokens at the end."""
-    model, vocabulary = loader.load_stock(whisper.config, whisper.source)[0], whisper.vocabulary
-    model.to(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-    opening = [*vocabulary.opening("en", ()), vocabulary.first_timestamp - 1]
-    settings = transformers.GenerationConfig(
-        max_new_tokens=TOKENS, cache_implementation="static", decoder_start_token_id=vocabulary.start
-    )
-    model.generation_config = settings  # which has no end token
-
-    extract = transformers.WhisperFeatureExtractor(whisper.config.num_mel_bins)
-    features = extract(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features.to(device, model.dtype)
-
-    def transcribe() -> None:
-        prompt = torch.tensor([opening], device=device)
-        tokens = transformers.GenerationMixin.generate(model, features, settings, decoder_input_ids=prompt)[0].tolist()
-        if len(tokens) != len(opening) + TOKENS:
-            raise SystemExit(f"transformers made {len(tokens) - len(opening)} tokens, not {TOKENS}.")
-        if device.type == "cuda" and not hasattr(model, "_compiled_call"):
-            raise SystemExit("transformers did not compile its step, so this would not be a fair peer.")
-
-    return transcribe
+def windows(service: Service, use: str, sounds: list[Samples]) -> None:
+    """From samples, as a caller of the Python API has them. One alone takes the single path."""
+    whisper, handles = service.workloads["transcription"], []
+    for samples in sounds:
+        request = whisper.request((samples, RATE), "en", seed=0, vad=False)
+        request = replace(request, max_steps=TOKENS, fixed_length=True, shared=len(sounds) > 1)
+        handles.append(service.submit("transcription", request, use))
+    for handle in handles:
+        (receipt,) = deque(handle, 1)
+        if receipt.skipped or (receipt.steps, receipt.details["windows"]) != (TOKENS, 1):
+            raise SystemExit(f"{use} did other work than it was given: {receipt}")
 
 
-def ours(service: Service, request: TranscriptionRequest, use: str) -> Callable[[], None]:
-    def transcribe() -> None:
-        *_, receipt = service.submit("transcription", request, use)
-        if receipt.skipped or receipt.steps != TOKENS:
-            raise SystemExit(f"{use} made {receipt.steps} tokens, and skipped {receipt.skipped}.")
+def minute_of_mp3() -> bytes:
+    """Real speech, in stereo at 44.1 kHz and 128 kbit/s. It has no header, so copies can be joined."""
+    import av
 
-    return transcribe
+    speech = np.resize(read_recording(ROOT / "examples" / "austen.wav", 44_100, 30), 60 * 44_100)
+    frame = av.AudioFrame.from_ndarray(np.stack([speech, 0.7 * np.roll(speech, 9)]), "fltp", "stereo")
+    frame.sample_rate, file = 44_100, io.BytesIO()
+    with av.open(file, "w", "mp3", container_options={"write_xing": "0", "id3v2_version": "0"}) as container:
+        stream: Any = container.add_stream("libmp3lame", 44_100, bit_rate=128_000)
+        container.mux(stream.encode(frame) + stream.encode())
+    return file.getvalue()
+
+
+def subtitles(service: Service, use: str, content: bytes) -> dict[str, Any]:
+    """With the default settings, from the file's name to its last cue. Memory is this process's peak."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+        start = time.perf_counter()
+        (receipt,) = deque(service.submit("transcription", {"file": file.name, "format": "srt", "seed": 0}, use), 1)
+        seconds = time.perf_counter() - start
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return {
+        "minutes": round(receipt.details["audio_seconds"] / 60),
+        "seconds": round(seconds, 2),
+        "windows": receipt.details["windows"],
+        "tokens": receipt.steps,
+        "host_mb": round(int(peak.split()[1]) * 1.024e-3),
+        "gpu_mb": receipt.peak_memory_mb,
+    }
+
+
+def start(model: str) -> Service:
+    whisper = Transcription(model)
+    opening = len(whisper.vocabulary.opening("en", ()))
+    whisper.vocabulary = replace(whisper.vocabulary, capacity=opening + TOKENS)  # random weights would never stop
+    whisper.load()
+    return Service({"transcription": whisper}, queue=None)
+
+
+def run(service: Service, sets: list[str], minutes: list[int], count: int) -> dict[str, Any]:
+    rows = [{"engine": f"zerostream, {use}", **measure(partial(windows, service, use), count)} for use in sets]
+    minute, whisper = minute_of_mp3(), service.workloads["transcription"]
+    _, *files = (subtitles(service, sets[0], minute * length) for length in (minutes[0], *minutes))
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    about = {"device": card, "cores": os.cpu_count(), "torch": torch.__version__, "date": date.today().isoformat()}
+    work = {"model": whisper.model, "weights": whisper.weights, "seconds": SECONDS, "tokens": TOKENS, "windows": count}
+    return {**about, **work, "rows": rows, "files": files}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="seeded", help="a folder, a hub id, or seeded (the default)")
-    parser.add_argument("--use", nargs="+", default=SETS, metavar="SET", help="our sets of switches")
-    parser.add_argument("--alone", action="store_true", help="leave transformers out, and its minute of compiling")
+    parser.add_argument("--model", default="seeded-turbo", choices=["seeded-turbo", "seeded-tiny"])
+    parser.add_argument("--use", nargs="+", default=SETS, metavar="SET", help="the first also makes the subtitles")
+    parser.add_argument("--windows", type=int, default=WINDOWS, help="how many at once")
+    parser.add_argument("--minutes", type=int, nargs="+", default=[6, 60], help="the MP3s' lengths")
+    parser.add_argument("--vllm", metavar="PYTHON", help="the interpreter of an environment that has vLLM")
+    about = "a hub id or a folder, of which vLLM reads only the config and the tokenizer"
+    parser.add_argument("--vllm-model", default="openai/whisper-large-v3-turbo", help=about)
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    whisper = Transcription(args.model)
-    samples = np.random.default_rng(0).normal(0, 0.1, SECONDS * SAMPLE_RATE).astype(np.float32)
-    request = whisper.check(TranscriptionParameters(language="en", seed=0, vad=False), samples)
-    request = replace(request, max_steps=TOKENS, fixed_length=True)
-    whisper.load()
-    service = Service({"transcription": whisper})
-    peer = f"transformers {transformers.__version__}, static cache and torch.compile"
-    engines = {} if args.alone else {peer: stock(whisper, samples, device)}
-    engines |= {f"zerostream, {use}": ours(service, request, use) for use in args.use}
-
-    times: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(2 + ROUNDS):  # the first two rounds pay for the set-up
-        for name, transcribe in engines.items():
-            start = time.perf_counter()
-            transcribe()
-            times[name].append(round((time.perf_counter() - start) * 1e3, 2))
-    rows: list[dict[str, Any]] = []
-    for name, taken in times.items():
-        ms = statistics.median(taken[2:])
-        rows.append({"engine": name, "ms": ms, "realtime_factor": round(SECONDS * 1e3 / ms), "runs_ms": taken[2:]})
-        print(f"{name:58} {ms:8.1f} ms {rows[0]['ms'] / ms:6.2f}x   (set-up {taken[0] / 1e3:.0f} s)")
-    card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    about = {"device": card, "torch": torch.__version__, "date": date.today().isoformat()}
-    work = {"model": whisper.model, "weights": whisper.weights, "seconds": SECONDS, "tokens": TOKENS}
-    args.out.write_text(json.dumps({**about, **work, "rows": rows}, indent=1) + "\n")
+    peers = []
+    if args.vllm:  # first, and in a process that ends, so that each engine has the GPU to itself
+        with tempfile.NamedTemporaryFile("r") as answer:
+            peer = [args.vllm, "-m", "benchmarks.transcription_peer", args.vllm_model, str(args.windows), answer.name]
+            subprocess.run(peer, cwd=ROOT, check=True)
+            peers.append(json.load(answer))
+    result = run(start(args.model), args.use, args.minutes, args.windows)
+    result["rows"] += peers
+    args.out.write_text(written := json.dumps(result, indent=1) + "\n")
+    print(written)
 
 
 if __name__ == "__main__":
