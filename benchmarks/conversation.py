@@ -36,6 +36,7 @@ from zerostream.weights import seeded
 RESULTS = Path(__file__).parent / "results" / "conversation.json"
 SPEECH = Path(__file__).parents[1] / "tests" / "fixtures" / "austen.flac"
 MODELS = "transcription=seeded-turbo,text=seeded-1.7b,speech=seeded-1.7b"
+BATCHED = "fp8,fusion,steady_graph,predictor_graph"
 RATE, PIECE, TURN_SECONDS, INTERRUPTED = 24_000, 960, 12, 0.1
 Measures = dict[str, list[Any]]
 
@@ -179,6 +180,7 @@ def main(arguments: list[str] | None = None) -> None:
     usual = CallLoad(args.port, "", 0, args.seconds, args.prompt_tokens, args.frames)
     loads = [replace(usual, use=use, calls=int(calls)) for use, _, calls in (row.rpartition(":") for row in args.rows)]
     flags = ["--port", str(free_port()), "--models", args.models, "--max-calls", str(max(each.calls for each in loads))]
+    flags += ["--use", loads[0].use.replace("all", BATCHED)]  # which it warms. The batched path has no use for aoti
     with args.log.open("a") as log, ProcessPoolExecutor(args.processes) as pool:
         command = [sys.executable, "-u", "-m", "zerostream", "serve", *flags]
         server = None if args.port else subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)

@@ -57,7 +57,7 @@ class Backend:
         if sys.platform == "linux":
             self.checkers.fork(min(4, max(2, cores() // 4)), _prepare_checker)
             if "speech" in self.service.workloads:
-                self.encoders.fork(min(8, max(1, cores() // 2)), _prepare_encoder)
+                self.encoders.fork(min(12, max(1, cores() * 3 // 4)), _prepare_encoder)
 
     def attach(self, server: Any, listeners: Iterable[Any]) -> None:
         """Also has the system close a connection whose reply has ended, and is not being read."""
