@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import pickle
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ J = TypeVar("J")
 Message = tuple[Any, ...]
 HEADER_BYTES = 8
 POLL_SECONDS = 0.01
+LINGER_SECONDS = 0.001
+"""How long a busy channel lets messages gather. Waking its writer for each would cost the sender more than the rest."""
 
 
 def orders(handle: Handle) -> Iterator[Message]:
@@ -79,10 +82,13 @@ class Channel:
         threading.Thread(target=self._read, args=(take, closed), name="zerostream-link-in", daemon=True).start()
 
     def _write(self) -> None:
-        outbox = self._outbox
+        outbox, written = self._outbox, 0.0
         with suppress(OSError):
             while True:
                 self._pipe.sendall(framed([outbox.get(), *(outbox.get() for _ in range(outbox.qsize()))]))
+                before, written = written, time.perf_counter()
+                if written - before < 2 * LINGER_SECONDS:
+                    time.sleep(LINGER_SECONDS)
 
     def _read(self, take: Callable[..., None], closed: Callable[[], None]) -> None:
         try:

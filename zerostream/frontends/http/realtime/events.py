@@ -57,10 +57,15 @@ class Identified(Body):
     event_id: str | None = None
 
 
+class AppendEvent(Identified):
+    """Nearly every event is one, so it is read by itself."""
+
+    audio: str
+
+
 class ClientEvent(Identified):
     type: str
     session: dict[str, Any] = {}
-    audio: str = ""
     item: WireItem | None = None
     previous_item_id: str | None = None
     item_id: str = ""

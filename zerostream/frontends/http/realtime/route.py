@@ -12,7 +12,7 @@ from typing import Any
 from zerostream.core.handle import Handle
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, draining, invalid, overloaded, unsupported
-from zerostream.frontends.http.realtime.events import ClientEvent, Identified, ResponseRequest
+from zerostream.frontends.http.realtime.events import AppendEvent, ClientEvent, Identified, ResponseRequest
 from zerostream.frontends.http.realtime.reading import DELIVERY, ReadingAloud
 from zerostream.frontends.http.realtime.session import FORMATS, RealtimeSession
 from zerostream.frontends.http.realtime.socket import EventSocket
@@ -64,9 +64,14 @@ class Realtime(EventSocket):
         self.event_id = tag = Identified.of(content).event_id
         if self.closing:
             return
-        match (event := ClientEvent.of(content)).type:
-            case "input_audio_buffer.append":
-                await self._hear(event.audio)
+        if content.get("type") == "input_audio_buffer.append":
+            await self._hear(AppendEvent.of(content).audio)
+        else:
+            await self._take(ClientEvent.of(content), tag)
+        self.event_id = None
+
+    async def _take(self, event: ClientEvent, tag: str | None) -> None:
+        match event.type:
             case "session.update":
                 await self._update(event.session)
             case "conversation.item.create":
@@ -87,7 +92,6 @@ class Realtime(EventSocket):
                 await self._command(m.Delete(event.item_id, tag=tag))
             case kind:
                 raise HttpError(400, "unsupported_event", f"This server does not support {kind[:60]!r}.", "type")
-        self.event_id = None
 
     @property
     def _transcribes(self) -> bool:
