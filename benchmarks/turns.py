@@ -61,7 +61,7 @@ def one_word_answers() -> Iterator[Recording]:
             yield samples, float(np.flatnonzero(np.abs(samples) > 0.03)[-1] / RATE)
 
 
-def noises(noise: np.random.Generator) -> Iterator[Samples]:
+def noises(noise: np.random.Generator) -> Iterator[Any]:
     """Made by formula: knocks, a rasp with a throat's resonances, a beep, hiss and chords."""
     time = np.arange(RATE // 2) / RATE
     for _ in range(4):
