@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.1}
 """The relative error at which a package that is checked against its block is refused. For other types it is 1e-3."""
 
+RANGES = 4
+"""A block may branch on its sizes, as a GPU's attention does on whether a mask's length is a multiple of 8."""
 REMEMBERED = 1024
 
 _FLAT = (Tensor, *CONSTANTS)
@@ -139,30 +141,35 @@ class CompiledBlock(nn.Module):
         return runner.run([*self.weights, *runner.arguments(leaves)])
 
     def _choose(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None) -> _Runner | _Skip:
-        """The package for a range of sizes if there is one for these, and otherwise one for these alone."""
+        """The first package whose range has these sizes, and failing that one for these alone."""
         if len(self._chosen) >= REMEMBERED:
             self._chosen.clear()
-        if not self.dynamic:
-            return self._find(leaves, nesting, False)
-        key = sizes.family(leaves), nesting
-        ranged = self._chosen.get(key)
-        if ranged is None or (isinstance(ranged, _Skip) and ranged.outdated()):
-            ranged = self._chosen[key] = self._find(leaves, nesting, True)
-        if isinstance(ranged, _Runner) and ranged.serves(leaves):
+        for number in range(RANGES if self.dynamic else 0):
+            ranged = self._chosen.get(key := (sizes.family(leaves), nesting, number))
+            if ranged is None or (isinstance(ranged, _Skip) and ranged.outdated()):
+                ranged = self._find(leaves, nesting, number)
+            if isinstance(ranged, _Skip) or ranged.serves(leaves):  # otherwise it may not have been checked
+                self._chosen[key] = ranged
+                break
+        else:
+            return self._find(leaves, nesting, None)
+        if isinstance(ranged, _Runner) or ranged.final:
             return ranged
-        if isinstance(ranged, _Skip) and ranged.final:
-            return ranged
-        exact = self._find(leaves, nesting, False)
-        if isinstance(ranged, _Skip) and isinstance(exact, _Skip):
-            return _Skip(exact.reason, lambda: ranged.outdated() or exact.outdated())
+        refused, exact = ranged, self._find(leaves, nesting, None)
+        if isinstance(exact, _Skip):
+            return _Skip(exact.reason, lambda: refused.outdated() or exact.outdated())
         return exact
 
-    def _find(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, dynamic: bool) -> _Runner | _Skip:
-        """The block is described now, and not when it was wrapped, because now is when it may be traced."""
-        label = cache_key.label(self.block)
+    def _find(self, leaves: Sequence[Any], nesting: pytree.TreeSpec | None, number: int | None) -> _Runner | _Skip:
+        """The package for the range of that `number`, or with None for exact sizes.
+
+        The block is described now, and not when it was wrapped, because now is when it may be traced.
+        """
+        label, dynamic = cache_key.label(self.block), number is not None
+        given = (sizes.family(leaves), number) if dynamic else signature(leaves)
         layout = None if nesting is None else pytree.tree_unflatten(range(len(leaves)), nesting)
         try:
-            name = f"{label}-{digest(self.structure, (sizes.family if dynamic else signature)(leaves), layout)}"
+            name = f"{label}-{digest(self.structure, given, layout)}"
             code = cache_key.code_version(self.block)
         except (Indescribable, RecursionError) as error:
             what = error if isinstance(error, Indescribable) else "holds values that are nested too deeply"
@@ -170,10 +177,8 @@ class CompiledBlock(nn.Module):
         if isinstance(known := self.runners.peek((name, code)), _Skip) and known.outdated():
             self.runners.discard((name, code))
         runner = self.runners.get((name, code), lambda: self._obtain(name, code, leaves, nesting, dynamic))
-        if isinstance(runner, _Skip) or runner.trusted:
+        if isinstance(runner, _Skip) or runner.trusted or not runner.serves(leaves):
             return runner
-        if not runner.serves(leaves):
-            return _Skip("it cannot be checked on these sizes", lambda: True)
         if not self._agrees(runner, leaves, nesting):
             reason = f"the package for {label} differs from the block, which depends on something outside its key"
             return _Skip(reason, final=True)

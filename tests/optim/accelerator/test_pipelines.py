@@ -12,6 +12,7 @@ import transformers
 
 import optim
 from optim import Store
+from optim.accelerator.stock import SIGHTINGS
 from optim.quantisation.base import QuantisedLinear
 from tests.helpers import relative_error
 from tests.hub import downloaded
@@ -55,11 +56,11 @@ def test_a_pipeline_gives_its_stock_picture_and_says_what_each_component_got(dev
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_pipeline_is_ablated_with_a_psnr_and_its_snippet_runs(family):
+def test_a_pipeline_is_ablated_with_a_psnr_and_its_snippet_runs(device, family):
     def run(pipe):
         return draw(pipe, 16, 16, num_inference_steps=1, output_type="np")
 
-    pipe = pipes.pipeline(family)
+    pipe = pipes.pipeline(family).to(device)
     report = optim.ablate(pipe, run, "fp8", budget=0.1)
     squared = np.mean((run(pipe) - tallied(run, optim.accelerate(pipe, "fp8"))[0]) ** 2)
     assert report.effects[0].fidelity.psnr == pytest.approx(-10 * math.log10(squared), abs=0.01)
@@ -203,6 +204,49 @@ def test_one_package_serves_every_length(device, tmp_path):
         assert relative_error(found[0], model(ids)[0]) < 1e-4
         paid += kinds(tally)
     assert paid.count("compile") == 1
+
+
+@pytest.mark.gpu
+def test_padded_batches_of_new_lengths_run_compiled_whether_or_not_their_masks_are_aligned(tmp_path):
+    model, store = bert().cuda(), Store(tmp_path)
+    fast = optim.accelerate(model, "aoti", store=store)
+
+    def call(rows, length):
+        ids = torch.randint(2, 50, (rows, length), device="cuda")
+        mask = torch.arange(length, device="cuda") < length - torch.arange(rows, device="cuda")[:, None]
+        found, tally = tallied(fast, ids, mask)
+        assert relative_error(found[0], model(ids, mask)[0]) < 1e-4
+        return tally.counts["aoti"], tally.skipped
+
+    for length in (9, 16, 12) * SIGHTINGS:
+        call(2, length)
+    store.compile = False
+    assert {length: call(3, length) for length in range(7, 41)} == dict.fromkeys(range(7, 41), (2, {}))
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.even, self.odd = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.odd(x) if x.shape[0] % 2 else self.even(x)
+
+
+@pytest.mark.slow
+def test_a_block_that_branches_on_its_size_gets_a_package_for_each_range(device, tmp_path):
+    model, store = torch.nn.Sequential(Branching(), Branching()).to(device).eval(), Store(tmp_path)
+
+    def compiled(fast, rows):
+        x = torch.randn(rows, 8, device=device)
+        found, tally = tallied(fast, x)
+        assert relative_error(found, model(x)) < 1e-5
+        return tally.counts["aoti"] == 2
+
+    fast = optim.accelerate(model, "aoti", store=store)
+    assert [compiled(fast, rows) for rows in (3, 5, 4, 4, 4, 6, 7)] == [True, True, False, False, True, True, True]
+    later = optim.accelerate(model, "aoti", store=Store(tmp_path, compile=False))
+    assert ([compiled(later, rows) for rows in (8, 9)], len(store.packages())) == ([True, True], 2)
 
 
 @pytest.mark.slow
