@@ -52,6 +52,7 @@ class OwnChunk(Chunk):
 class OwnTrace(Trace):
     trial: Trial | None
     """None if the function cannot run the model in this precision."""
+    recast: bool = False
 
 
 class OwnModel(Workload):
@@ -145,11 +146,12 @@ class OwnEngine(Engine):
         except Exception as error:
             if not self.recast or hardware.out_of_memory(error):
                 raise
-        return OwnTrace(torch.empty(0), torch.empty(0), trial)
+        return OwnTrace(torch.empty(0), torch.empty(0), trial, self.recast)
 
     def fidelity(self, reference: Any, candidate: Any) -> Any:
         found: Fidelity | None = reference.trial and candidate.trial and candidate.trial.fidelity(reference.trial)
-        return found
+        # A seed can draw other noise in another dtype, and the distance between two pictures is no floor.
+        return None if found and (reference.recast or candidate.recast) and not found.acceptable else found
 
 
 MEDIA = ("data:image/png;base64,", "data:audio/wav;base64,")

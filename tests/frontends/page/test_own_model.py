@@ -114,6 +114,17 @@ def test_text_is_judged_by_the_models_outputs_and_an_argument_may_be_called_path
     assert "batched" not in compared.dumps()
 
 
+def test_there_is_no_floor_where_another_dtype_gives_another_output_altogether():
+    def noisy(model):
+        return torch.randn(64, generator=torch.Generator().manual_seed(model.dtype.itemsize))
+
+    workload = OwnModel(chat_model(), noisy)
+    *_, compared = Compare(workload.name, workload.request(), Options(), Options(int8=True), 1).run(
+        runner_for(workload)
+    )
+    assert (compared.floor, compared.fidelity.latent_error) == (None, 0)
+
+
 @pytest.mark.browser
 def test_a_pipelines_pictures_are_compared_whole_with_their_psnr(browser, monkeypatch):
     from tests.frontends.page import driving
