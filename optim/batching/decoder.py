@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -56,17 +55,15 @@ class BatchedDecoder:
 
     def _layers(self, x: Tensor, attend: Callable[..., Tensor], tiles: Tensor | None = None) -> Tensor:
         run, eps = kernels.for_tensor(x, "batched"), self.decoder.config.eps
-        linears = [getattr(each, name) for each in self.decoder.layers for name in ("qkv", "out", "gate_up", "down")]
-        following = {linear: after.weight for linear, after in pairwise(linears)}
 
         def multiply(rows: Tensor | ScaledRows, linear: Any, **how: bool) -> Tensor:
             if self.fp8_activations:
                 tally.count("fp8_activations")
                 rows = rows if isinstance(rows, ScaledRows) else run.quantise(rows)
-            return run.matmul(rows, *operands(linear), tiles=tiles, following=following.get(linear), **how)
+            return run.matmul(rows, *operands(linear), tiles=tiles, **how)
 
-        def project(rows: Tensor | ScaledRows, linear: Any) -> Tensor:
-            parts = multiply(rows, linear, parts=self.fused)
+        def project(rows: Tensor | ScaledRows, linear: Any, foldable: bool = True) -> Tensor:
+            parts = multiply(rows, linear, parts=self.fused, foldable=foldable)
             return parts if self.fused else parts[:, None]
 
         def add_norm(parts: Tensor | None, residual: Tensor, norm: Any, last: bool = False) -> tuple[Any, Tensor]:
@@ -79,7 +76,8 @@ class BatchedDecoder:
         for index, layer in enumerate(self.decoder.layers):
             norms = (layer.q_norm.weight, layer.k_norm.weight) if self.decoder.config.qk_norm else None
             normed, x = add_norm(delta, x, layer.attention_norm)
-            attended = attend(project(normed, layer.qkv), self.page, index, self.cos, self.sin, norms, eps)
+            qkv = project(normed, layer.qkv, foldable=False)
+            attended = attend(qkv, self.page, index, self.cos, self.sin, norms, eps)
             normed, x = add_norm(project(attended, layer.out), x, layer.mlp_norm)
             inner = multiply(normed, layer.gate_up, gated=self.fused)
             delta = project(inner if self.fused else run.swiglu(inner), layer.down)

@@ -20,9 +20,7 @@ from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 PROGRAMS = 128
 """K is split until one tile of rows keeps about this many multiprocessors busy."""
-FEW_ROWS, FETCHED_AHEAD, PIECE = 32, 16 * 2**20, tl.constexpr(4096)
-"""With few rows, memory would idle between products. So each fetches this much of the next one's weight into the L2
-cache, in pieces of this size."""
+MAX_SPLITS = 8
 
 # Four weights become BF16 by moving their bits, as the GPU's own conversions are slower.
 # An int8 is 128 plus its low seven bits, less 128, or less 256 if its sign is set.
@@ -46,16 +44,6 @@ FROM_E4M3 = tl.constexpr("""{
 @triton.jit
 def prefetch(Lines):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [Lines], tl.int32, False, 1)
-
-
-@triton.jit
-def prefetch_bytes(Start, count: tl.constexpr):
-    # Every thread runs this, and one of them must ask.
-    tl.inline_asm_elementwise(
-        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
-        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r", [Start, count], tl.int32, False, 1,
-    )  # fmt: skip
 
 
 @triton.jit
@@ -94,9 +82,9 @@ def product(Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLOCK_
     return y
 
 
-@triton.jit(do_not_specialize=["count", "ahead", "folds"])
+@triton.jit(do_not_specialize=["count", "folds"])
 def chained_matmul(
-    X, RowScale, Weight, Scale, Bias, Y, Following, count, ahead, folds, n, k, span, width,
+    X, RowScale, Weight, Scale, Bias, Y, count, folds, n, k, span, width,
     SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, FOLDED: tl.constexpr, EVEN: tl.constexpr,
     PTX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
@@ -107,13 +95,10 @@ def chained_matmul(
     if GATED:  # each gate beside the output that it gates
         columns = columns // 2 + columns % 2 * width
     Weights = Weight + columns.to(tl.int64)[:, None] * k + split * span
-    if PTX:
+    if PTX:  # fetching more than two lines ahead, or the next product's weights, only loses time
         LINE: tl.constexpr = 1024 // Weight.dtype.element_ty.primitive_bitwidth
         if tl.program_id(0) == 0:
             prefetch(Weights + tl.minimum(tl.arange(0, 2) * LINE, span - 1)[None, :])
-    if CHAINED:
-        for piece in range(split * tl.num_programs(1) + tile, ahead, tl.num_programs(1) * tl.num_programs(2)):
-            prefetch_bytes(Following.to(tl.pointer_type(tl.int8)) + piece * PIECE, PIECE)
     scale = tl.load(Scale + columns)[:, None] if SCALED else 1.0
     bias = tl.load(Bias + columns, split == 0, 0.0).to(tl.float32)[:, None] if BIASED else 0.0
 
@@ -145,9 +130,9 @@ def store_row(Y, Scale, row, columns, y, K: tl.constexpr):
     tl.store(Y + row * K + columns, y, columns < K)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def chained_add_norm_rows(
-    Residual, Parts, Weight, Total, Y, Scale,
+    Residual, Parts, Weight, Total, Y, Scale, splits,
     K: tl.constexpr, SPLITS: tl.constexpr, EPS: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK_K)
@@ -156,7 +141,12 @@ def chained_add_norm_rows(
     row = wait_for_producer(CHAINED) + tl.program_id(0)
     x = tl.load(Residual + row * K + columns, inside, 0.0).to(tl.float32)
     if SPLITS > 0:
-        x += sum_parts(Parts + row * SPLITS * K + columns, inside, K, SPLITS)
+        # One program serves folded parts and others. Compiled for each, Triton might order the norm's sum differently.
+        Parts += row * splits * K + columns
+        delta = tl.load(Parts, inside, 0.0).to(tl.float32)
+        for split in tl.static_range(1, SPLITS):
+            delta += tl.load(Parts + split * K, inside & (split < splits), 0.0)
+        x += delta
         tl.store(Total + row * K + columns, x, inside)
     store_row(Y, Scale, row, columns, x * tl.rsqrt(tl.sum(x * x) / K + EPS) * weight, K)
 
@@ -168,8 +158,9 @@ def chained_quantise_rows(X, Y, Scale, K: tl.constexpr, BLOCK_K: tl.constexpr, C
 
 
 def splits_of(outputs: int, inputs: int, programs: int = PROGRAMS) -> int:
+    """With 0 `inputs`, the most that any weight with these outputs has."""
     splits = 1
-    while 2 * splits * outputs <= 64 * programs and inputs % (256 * splits) == 0:
+    while splits < MAX_SPLITS and 2 * splits * outputs <= 64 * programs and inputs % (256 * splits) == 0:
         splits *= 2
     return splits
 
@@ -215,7 +206,7 @@ def tile(rows: int, splits: int, x: Tensor, weight: Tensor) -> Tile:
 
 def matmul(
     x: Tensor | ScaledRows, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None,
-    *, gated: bool = False, parts: bool = False, tiles: Tensor | None = None, following: Tensor | None = None,
+    *, gated: bool = False, parts: bool = False, foldable: bool = False, tiles: Tensor | None = None,
 ) -> Tensor:
     x, row_scale, dtype = x if isinstance(x, ScaledRows) else (x, x, x.dtype)
     rows, (outputs, inputs), narrow = len(x), weight.shape, x.element_size() == 1
@@ -223,16 +214,14 @@ def matmul(
     block, span = tile(rows, splits, x, weight), inputs // splits
     if parts and (splits > 1 or not narrow):
         dtype = torch.float32
-    folds, splits = (splits, 1) if block.folded else (1, splits)
+    folds, splits = (splits, 1) if block.folded and foldable else (1, splits)
     y = x.new_empty((rows, splits, outputs) if parts else (rows, outputs >> gated), dtype=dtype)
     grid = (-(-rows // block.rows), -(-outputs // block.outputs), splits)
-    ahead = 0 if following is None or rows > FEW_ROWS else min(following.nbytes, FETCHED_AHEAD)
     stage = block.inputs * (block.rows * x.element_size() + block.outputs * weight.element_size())
     launch(
         chained_matmul, grid,
         x, row_scale, weight, *(x if part is None else part for part in (scale, bias)), y,
-        weight if following is None else following, rows, ahead // PIECE.value, folds, outputs, inputs, span,
-        y.stride(0),
+        rows, folds, outputs, inputs, span, y.stride(0),
         SCALED=scale is not None, BIASED=bias is not None, GATED=gated, FOLDED=folds > 1, EVEN=span % block.inputs == 0,
         PTX=x.is_cuda, BLOCK_M=block.rows, BLOCK_N=block.outputs, BLOCK_K=block.inputs,
         num_warps=block.warps, num_stages=min(block.stages, shared_bytes(x.device) // stage),
@@ -260,8 +249,8 @@ def add_norm(
     (rows, width), total = residual.shape, residual if parts is None else torch.empty_like(residual)
     launch(
         chained_add_norm_rows, (rows,), residual, residual if parts is None else parts, weight, total,
-        *(y[:2] if isinstance(y, ScaledRows) else (y, y)),
-        K=width, SPLITS=0 if parts is None else parts.shape[1], EPS=eps, BLOCK_K=power_of_two(width),
+        *(y[:2] if isinstance(y, ScaledRows) else (y, y)), 0 if parts is None else parts.shape[1],
+        K=width, SPLITS=0 if parts is None else splits_of(width, 0), EPS=eps, BLOCK_K=power_of_two(width),
         num_warps=8, enable_fp_fusion=False,
     )
     return y, total

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optim.kernels.batched import MAX_SPANS, Page, Reads
 from optim.kernels.batched.attention import rotary_heads
-from optim.kernels.batched.matmul import FEW_ROWS, sum_parts
+from optim.kernels.batched.matmul import sum_parts
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 STEP_WARPS = 2
@@ -198,7 +198,7 @@ def attend_pages(
         chained_attend_steps, (page.kv_heads, len(shares)),
         *tensors, shares, parts, parts.new_empty(parts.shape[:3]), arrivals, layer,
         **shape, **rotary, SPANS=MAX_SPANS, BLOCK_G=power_of_two(group), BLOCK_H=max(16, power_of_two(group)),
-        num_warps=STEP_WARPS, num_stages=2 + (rows <= FEW_ROWS) if narrow else 1,
+        num_warps=STEP_WARPS, num_stages=2 + (rows <= 32) if narrow else 1,
     )
     if len(tiles):
         grid = (heads + page.kv_heads, page.positions // 16, len(tiles))

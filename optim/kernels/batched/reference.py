@@ -45,14 +45,14 @@ def matmul(
     *,
     gated: bool = False,
     parts: bool = False,
+    foldable: bool = False,
     tiles: Tensor | None = None,
-    following: Tensor | None = None,
 ) -> Tensor:
     """`x` [rows, K] through `weight` [N, K], which if it has 8 bits has a `scale` [N]. `gated` adds `swiglu`.
 
-    With `parts`, the result is [rows, any number, N], and is left for its reader to sum. The last two are hints.
-    A CPU takes the rows of `tiles`, as `Reads` has them, a page at a time, each in the place that its position gives
-    it. A GPU may start to fetch `following`, the next product's weight.
+    With `parts`, the result is [rows, any number, N], and is left for its reader to sum. That number may depend on the
+    number of rows only if they are `foldable`, which those for `add_norm` alone are. A CPU takes the rows of `tiles`,
+    as `Reads` has them, a page at a time, each in the place that its position gives it.
     """
     x, dtype = (x.values.float() * x.scale[:, None], x.dtype) if isinstance(x, ScaledRows) else (x, x.dtype)
     if scale is not None:

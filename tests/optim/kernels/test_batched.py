@@ -211,3 +211,18 @@ def test_a_full_size_row_has_the_same_bits_in_every_bucket(format, width, heads)
     assert all(torch.equal(result, results[0]) for result in results)
     expected = torch.cat([plain.prefill(x[:length], plain.new_cache(4096)) for length in (2991, 46 * 64 + 9)])
     assert relative_error(results[0][[0, -1]], expected) < (0.02 if format in ("bfloat16", "int8") else 0.06)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "fp8_activations"])
+@pytest.mark.parametrize("width", [1024, 2048])
+def test_no_sum_changes_its_order_with_the_bucket(format, width):
+    """A last bit of float32 moves one BF16 result in some 50,000, so it takes this many rows and layers to show."""
+    weights = fp8(random_decoder(DecoderConfig(4, width, 3 * width, 16, 8, 128), "cuda", torch.bfloat16))
+    decoder = BatchedDecoder(weights, 64, fused=True, fp8_activations=format == "fp8_activations")
+    rows, results = list(torch.randn(65, 64, width).to(decoder.cos)), []
+    for size in BUCKETS[3:]:
+        tables, steps = PageTables(decoder, 65), list(range(64))
+        feed_pages(decoder, tables, rows, steps, {}, 64)
+        results.append(feed_pages(decoder, tables, rows, steps, {64: 64}, size))
+    assert [torch.equal(result, results[0]) for result in results] == [True] * len(results)
