@@ -8,7 +8,7 @@ import torch
 
 BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 WIDTH = 256
-"""The most streams in one step. More would gain little, and a new stream's first chunks could come too slowly."""
+"""The most streams in one step, unless a batch has its own. A wider step keeps a new stream waiting for longer."""
 
 
 def bucket(count: int, device: torch.device, buckets: Sequence[int] = BUCKETS) -> int:

@@ -66,6 +66,9 @@ class PagePool:
             self.holders[page] += 1
         return page
 
+    def is_held(self, key: bytes) -> bool:
+        return self._pages.get(key) in self.holders
+
     def publish(self, page: int, key: bytes) -> None:
         """Let others share a held page, whose writes have all been queued."""
         if key not in self._pages:

@@ -31,8 +31,8 @@ class Shape(NamedTuple):
         return inputs.view(3, self.rows), shares.view(self.shares, 6), tiles.view(self.tiles, 4)
 
     @classmethod
-    def of(cls, rows: int, prompts: bool) -> Shape:
-        return cls(rows, min(rows, WIDTH) + SPARE_SHARES, -(-rows // ROWS_PER_TILE) if prompts else 0)
+    def of(cls, rows: int, prompts: bool, width: int = WIDTH) -> Shape:
+        return cls(rows, min(rows, width) + SPARE_SHARES, -(-rows // ROWS_PER_TILE) if prompts else 0)
 
 
 class Plan:
@@ -59,9 +59,9 @@ class Plan:
             self._tiles.append((table, position, self.rows, count))
             position, self.rows = position + count, self.rows + count
 
-    def shape(self, device: torch.device) -> Shape:
+    def shape(self, device: torch.device, width: int = WIDTH) -> Shape:
         rows = max(self.rows, (len(self._tiles) - 1) * ROWS_PER_TILE + 1)
-        return Shape.of(bucket(rows, device), bool(self._tiles))
+        return Shape.of(bucket(rows, device), bool(self._tiles), width)
 
     def upload(self, shape: Shape, draws: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
         """The plan, for `shape.split`; and each `DRAW` of `draws` [samplers, streams] as int64."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 import numpy as np
 import torch
 
@@ -28,6 +30,10 @@ class PageTables:
         """Start a sequence. Given a `salt`, it shares pages: that and `prompt` [any, T] must then determine them."""
         self.release(slot)
         self._keys[slot] = [] if salt is None else prefix_keys(prompt, self.size, salt)
+
+    def held(self, prompt: np.ndarray, salt: bytes) -> int:
+        """How many of a prompt's positions would cost no memory, as other sequences hold their pages."""
+        return self.size * sum(1 for _ in takewhile(self.pool.is_held, prefix_keys(prompt, self.size, salt)))
 
     def release(self, slot: int) -> None:
         self.pool.release(reversed(self.pages[slot]))  # a page is of no use without those before it

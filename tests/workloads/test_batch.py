@@ -1,7 +1,9 @@
 """A batched stream has one result whoever shares its steps: tiny on a CPU, and at 1.7B on a GPU."""
 
 import random
+import zlib
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -77,7 +79,8 @@ class Served:
 def bits(events):
     assert isinstance(events[-1], Ending), events[-1]
     chunks = [event for event in events if isinstance(event, Chunk)]
-    return [getattr(c, "text", None) or (c.steps, getattr(c, "samples", np.zeros(0)).tobytes()) for c in chunks]
+    # Sums of the samples' bytes, as pytest takes minutes to show how two long strings differ.
+    return [getattr(c, "text", None) or (c.steps, zlib.crc32(getattr(c, "samples", b""))) for c in chunks]
 
 
 def skip_extras(served, names):
@@ -136,21 +139,25 @@ def test_a_stream_is_bit_identical_with_the_cache_cold_warm_partly_evicted_and_s
     if not served.on_gpu:  # the others take one step each, or a CPU would need minutes
         del crowd[201 if isinstance(served.workload, Text) else 12 :]
         crowd[1:] = [fixed(each, 1) for each in crowd[1:]]
-    sessions = [served.engine.open(each, options) for each in crowd]
-    events = together(served, sessions, options)
+    sessions = [served.engine.open(each, options) for each in crowd[:5]]  # these find the cache cold
+    events = together(served, sessions, options, crowd[5:])
     assert bits(events[0]) == cold
-    misses = sum(each[-1].details["cached_tokens"] < whole_pages for each in events)
-    assert misses <= BUCKETS[-1] // length + 2  # those that began in the same step as the first
+    assert min(each[-1].details["cached_tokens"] for each in events[5:]) >= whole_pages
     assert not pool.holders
 
 
-def together(served, sessions, options):
-    """Each one's events, when all are stepped until they end."""
+def together(served, sessions, options, later=()):
+    """Each one's events, when all are stepped until they end. The `later` requests join after three steps."""
     events = {session: [] for session in sessions}
-    while live := [each for each, seen in events.items() if not (seen and isinstance(seen[-1], Ending | Exception))]:
-        for session, happened in zip(live, served.engine.step(live, options), strict=True):
+    for step in count():
+        if step == 3:
+            events |= {served.engine.open(request, options): [] for request in later}
+        live = [each for each, seen in events.items() if not (seen and isinstance(seen[-1], Ending | Exception))]
+        if not live and step >= 3:
+            break
+        for session, happened in zip(live, served.engine.step(live, options) if live else [], strict=True):
             events[session] += happened
-    for session in sessions:
+    for session in events:
         served.engine.close(session)
     return list(events.values())
 
@@ -168,7 +175,7 @@ def test_padding_a_step_to_its_bucket_changes_nothing(served, monkeypatch):
     options, request = served.options("fusion"), fixed(served.request(), 3)
     alone = bits(served.among(request, options))
     for module in (plan, batch):
-        monkeypatch.setattr(module, "bucket", lambda count, device: bucket(count, torch.device("cuda")))
+        monkeypatch.setattr(module, "bucket", lambda rows, device: bucket(rows, torch.device("cuda")))
     assert bits(served.among(request, options, 2)) == alone
 
 
@@ -249,6 +256,19 @@ def test_streams_are_taken_only_while_there_is_memory_for_them(served, monkeypat
         served.engine.open(served.request(), NONE)
     served.engine.close(first)
     served.engine.close(served.engine.open(served.request(), NONE))
+
+
+def test_a_prompt_that_another_stream_holds_needs_no_more_memory(served, monkeypatch):
+    if isinstance(served.workload, Speech):
+        pytest.skip("its prompts are too short to matter")
+    request, engine = pad_prompt(served, fixed(served.request(), 9), 650), served.engine
+    live, shared = [engine.open(request, NONE)], engine.batch(NONE)
+    engine.step(live, NONE)
+    room = 15 * shared.decoder.new_cache(1).nbytes + 3 * shared.own_bytes
+    monkeypatch.setattr(batch.Batch, "allowed_bytes", lambda self: room)
+    with pytest.raises(Overloaded):
+        engine.open(replace(request, cache_salt="mine"), NONE)
+    together(served, live + [engine.open(request, NONE) for _ in range(2)], NONE)
 
 
 def test_the_sound_is_that_of_the_plain_codec(served):

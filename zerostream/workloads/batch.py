@@ -43,7 +43,6 @@ class BatchedSession(Session):
     """Its events gather in `events`, which its batch hands over whenever the session is stepped."""
 
     batch: Batch[Any]
-    width = WIDTH
 
     def __init__(self, batch: Batch[Any], request: Any, options: Options) -> None:
         super().__init__(request, options)
@@ -58,6 +57,10 @@ class BatchedSession(Session):
         self.traced: list[tuple[Tensor, ...]] | None = None
         """Set to a list, it gets each step's choices and logits."""
         self._counted = batch.counts.copy()
+
+    @property
+    def width(self) -> int:
+        return self.batch.width
 
     def end(self, event: Ending | Exception) -> None:
         if not self.ended:
@@ -86,6 +89,7 @@ class Batch(ABC, Generic[S]):
     """The sessions of one model under one set of switches. The arrays have an entry for each slot."""
 
     samplers: ClassVar[int] = 1
+    width: ClassVar[int] = WIDTH
     own_bytes = 0
     """What a session holds on the device, besides its pages."""
 
@@ -122,12 +126,15 @@ class Batch(ABC, Generic[S]):
     def graphed(self, step: Callable[..., Any], switch: str = "steady_graph") -> Callable[..., Any]:
         return Graphed(step, switch, limit=2 * len(BUCKETS), one_pool=True).under(self.options)
 
-    def join(self, session: S, positions: int) -> None:
-        """Give it a slot. Raises `Overloaded` if there is no room for its `positions` until another has left."""
+    def join(self, session: S, positions: int, shared: int = 0) -> None:
+        """Give it a slot. Raises `Overloaded` if there is no room for its `positions` until another has left.
+
+        Of those, `shared` are in pages that others hold already.
+        """
         allowed, pool = self.allowed_bytes(), self.paging.pool
         pool.most_pages = allowed / self._page_bytes
         pool.most_idle = (CACHE_SHARE * allowed if self.device.type == "cuda" else CPU_CACHE_BYTES) / self._page_bytes
-        pages = len(pool.holders) + ((self.expected - self.paging.rooms).clip(0).sum() + positions) / PAGE
+        pages = len(pool.holders) + ((self.expected - self.paging.rooms).clip(0).sum() + positions - shared) / PAGE
         needed = (SLOTS + 1 - len(self.free)) * self.own_bytes + pages * self._page_bytes
         if not self.free or (len(self.free) < SLOTS and needed > allowed):
             raise Overloaded("The server is busy: the GPU's memory is taken by other streams. Try again shortly.")
@@ -157,7 +164,8 @@ class Batch(ABC, Generic[S]):
         and begin alike in every row.
         """
         self.paging.begin(session.slot, prompt, salt)
-        session.prompt = prompt[:2]
+        session.cached_tokens += (cached := self.paging.skip(session.slot, prompt.shape[1] - 1))
+        session.prompt = prompt[:2, cached:]
         draws = self.draws[:, session.slot]
         draws["settings"] = [(s.temperature, min(s.top_k, 2**24), s.top_p, s.repetition_penalty) for s in sampling]
         draws["key"], draws["step"], draws["bias"], draws["forced"] = seed, 0, 0, 0
@@ -200,7 +208,7 @@ class Batch(ABC, Generic[S]):
                     last_rows.append(plan.rows - 1)
         if not plan.rows:
             return None
-        shape = plan.shape(self.device)
+        shape = plan.shape(self.device, self.width)
         rows, draws = plan.upload(shape, self._draws(drawn, last_rows, bucket(len(drawn), self.device)), self.device)
         paging.send()
         self.feeding(rows, shape)
@@ -216,8 +224,8 @@ class Batch(ABC, Generic[S]):
         """Run each bucket on padding, the largest first so that the rest fit in its memory. Yields each `draws`."""
         nothing = np.zeros((4, 0), np.int64)
         for size in reversed(BUCKETS if self.device.type == "cuda" else ()):
-            for shape in {Shape.of(size, True), Shape.of(size, size > WIDTH)}:
-                padding = self._draws([], [], min(size, WIDTH))
+            for shape in {Shape.of(size, prompts, self.width) for prompts in (True, size > self.width)}:
+                padding = self._draws([], [], min(size, self.width))
                 rows, draws = Plan(nothing[0], nothing[1], nothing[2:]).upload(shape, padding, self.device)
                 self.feeding(rows, shape)
             self.drawing(draws, False)

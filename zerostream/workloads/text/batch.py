@@ -46,8 +46,9 @@ class BatchedReply(BatchedSession):
         if request.presence_penalty or request.frequency_penalty:
             self.counts = torch.zeros(batch.vocabulary, dtype=torch.int32, device=batch.device)
         self.mask: Future[bytes] | None = batch.threads.submit(matcher.begin) if matcher else None
-        batch.join(self, len(request.prompt) + min(request.max_steps, FIRST_ROOM))
-        self.apart(self._start, prompt)
+        salt = ascii(request.cache_salt).encode()
+        batch.join(self, len(request.prompt) + min(request.max_steps, FIRST_ROOM), batch.paging.held(prompt, salt))
+        self.apart(self._start, prompt, salt)
 
     @property
     def ready(self) -> bool:
@@ -74,9 +75,9 @@ class BatchedReply(BatchedSession):
         if self.matcher and not self.ended:
             self.mask = self.batch.threads.submit(self.matcher.advance, token)
 
-    def _start(self, prompt: np.ndarray) -> None:
+    def _start(self, prompt: np.ndarray, salt: bytes) -> None:
         batch, request = self.batch, self.request
-        batch.start(self, prompt, request.seed, [request.sampling], ascii(request.cache_salt).encode())
+        batch.start(self, prompt, request.seed, [request.sampling], salt)
         draw = batch.draws[0, self.slot]
         draw["bias"] = batch.no_end.data_ptr() if request.fixed_length else 0
         draw["counts"], draw["allowed"] = 0 if self.counts is None else self.counts.data_ptr(), 0
