@@ -1,5 +1,6 @@
 """The project as a package, away from the checkout."""
 
+import base64
 import json
 import os
 import shutil
@@ -28,8 +29,11 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_python_api_the_page_and_the_routes(source, tmp_path):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_install_runs_the_python_api_the_page_the_routes_and_a_call(source, tmp_path):
+    from tests.calls import spoken
+    from tests.frontends.http.running import Running
+
     if source == "wheel":
         pip("wheel", ROOT, "--wheel-dir", tmp_path)
         pip("install", *tmp_path.glob("*.whl"), "--target", tmp_path / "site")
@@ -44,10 +48,17 @@ def test_an_install_runs_the_python_api_the_page_and_the_routes(source, tmp_path
         command, cwd=tmp_path, env={**os.environ, **site}, stdout=subprocess.PIPE, check=True
     ).stdout
     assert json.loads(printed) == [str(tmp_path / "site" / "zerostream"), ["fp8"]]
-    with serving([script, "serve", "--models", "text=seeded-tiny"], tmp_path, cwd=tmp_path, **site) as url:
+    models = "speech=seeded-tiny,text=seeded-tiny,transcription=seeded-tiny"
+    with serving([script, "serve", "--models", models], tmp_path, cwd=tmp_path, **site) as url:
         page = urlopen(f"{url}/config").read().decode()
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
         reply = json.load(urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()))
+        with Running(url).talk("/v1/realtime") as talk:
+            talk.send(type="session.update", session={"max_output_tokens": 3, "max_frames": 2})
+            talk.send(type="input_audio_buffer.append", audio=base64.b64encode(spoken(0.5, "name", 1)).decode())
+            events = talk.until(lambda event: event["type"] in ("response.done", "error"))
+    assert "response.output_audio.delta" in [event["type"] for event in events]
+    assert "zs-talk" in page
     assert reply["usage"]["completion_tokens"] == 3
     assert "zs-live" in page
     assert "Recorded, not live" in page

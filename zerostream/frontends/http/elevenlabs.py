@@ -18,7 +18,7 @@ from zerostream.frontends.http.bodies import Body, only
 from zerostream.frontends.http.call import Call
 from zerostream.frontends.http.errors import HttpError, invalid
 from zerostream.frontends.http.sockets import Socket
-from zerostream.frontends.http.sound import Sound
+from zerostream.frontends.http.sound import ReplyAudio
 from zerostream.frontends.http.speech import Speed
 from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import as_base64
@@ -209,7 +209,7 @@ class MultiStream(Socket):
             await context.earlier.done.wait()
             context.earlier = None
         try:
-            with Sound(self.call, *self.format, speed=context.speed) as sound:
+            with ReplyAudio(self.call, *self.format, speed=context.speed) as sound:
                 while (utterance := await context.queue.get()) and not context.cancelled:
                     await self._utter(context, utterance, sound)
                 await self._audio(context, await sound.finish())
@@ -223,7 +223,7 @@ class MultiStream(Socket):
         await self.send({"isFinal": True, "contextId": context.name})
         context.done.set()
 
-    async def _utter(self, context: SpeechContext, utterance: ContextText, sound: Sound) -> None:
+    async def _utter(self, context: SpeechContext, utterance: ContextText, sound: ReplyAudio) -> None:
         text = utterance.text if utterance.whole else OPEN
         context.run = utterance.run = run = await sound.speak({**context.parameters, "text": text})
         if context.cancelled:
@@ -274,6 +274,6 @@ async def create(call: Call) -> None:
     body, workload = WholeTextBody.of(await call.json()), call.backend.workload("speech")
     given = _parameters(call, body.model_id, body.language_code) | {"text": body.text, "instruct": body.instructions}
     given |= body.own(workload.parameters)
-    with Sound(call, *_format(QueryParams(call.scope["query_string"])), speed=body.voice_settings.speed) as sound:
+    with ReplyAudio(call, *_format(QueryParams(call.scope["query_string"])), speed=body.voice_settings.speed) as sound:
         run = await sound.speak(given)
         await call.stream(sound.of(run), sound.media_type, run.headers)

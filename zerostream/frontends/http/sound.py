@@ -22,7 +22,7 @@ Encoders = dict[int, AudioEncoder]
 _NUMBERS = count()
 
 
-class Sound:
+class ReplyAudio:
     """A reply's audio, as an `AudioEncoder` on a worker of the server's makes it. Use it in a `with` block."""
 
     def __init__(

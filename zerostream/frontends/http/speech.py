@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 
 from zerostream.frontends.http.bodies import Body, Number, must, string_as
 from zerostream.frontends.http.call import Call
-from zerostream.frontends.http.sound import Sound
+from zerostream.frontends.http.sound import ReplyAudio
 from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import EVENT_STREAM, as_base64, event
 from zerostream.media.encoders import FASTEST, SLOWEST
@@ -49,7 +49,7 @@ async def create(call: Call) -> None:
     body, workload = SpeechBody.of(await call.json()), call.backend.workload("speech")
     voice = call.backend.voices.parameters(body.voice.id if body.voice else None, body.model)
     given = {**body.own(workload.parameters), **voice, "text": body.input, "instruct": body.instructions}
-    with Sound(call, body.response_format, speed=body.speed) as sound:
+    with ReplyAudio(call, body.response_format, speed=body.speed) as sound:
         run = await sound.speak(given)
         if body.stream_format == "sse":
             await call.stream(_events(run, sound), EVENT_STREAM, run.headers)
@@ -57,7 +57,7 @@ async def create(call: Call) -> None:
             await call.stream(sound.of(run), sound.media_type, run.headers)
 
 
-async def _events(run: ServedStream, sound: Sound) -> AsyncIterator[bytes]:
+async def _events(run: ServedStream, sound: ReplyAudio) -> AsyncIterator[bytes]:
     async for audio in sound.of(run):
         yield audio and event({"type": "speech.audio.delta", "audio": as_base64(audio)})
     yield event({"type": "speech.audio.done", "usage": usage(run), "receipt": run.receipt.to_json()})

@@ -28,7 +28,7 @@ Values = dict[Any, Any]
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     job: Job
     tell: Callable[[Iterator[Any]], Iterable[Message]]
     """From the job's events to the page's messages."""
@@ -54,7 +54,9 @@ def component(name: str, verb: str, html: str, script: str, **props: Any) -> gr.
     )
 
 
-def wire(panel: gr.HTML, own: Fields, borrowed: Fields, service: BaseService, plan: Callable[[Values], Plan]) -> None:
+def wire(
+    panel: gr.HTML, own: Fields, borrowed: Fields, service: BaseService, plan: Callable[[Values], RunPlan]
+) -> None:
     """The inputs, by name. Those that are `borrowed` are another panel's to keep over a reload."""
     store, inputs = runs.of_page(), {**borrowed, **own}
     form_state.connect(panel, inputs, own)
@@ -82,7 +84,7 @@ def wire(panel: gr.HTML, own: Fields, borrowed: Fields, service: BaseService, pl
     started.failure(None, js=tell, **private)
 
 
-def _serve(store: runs.RunLogs, run: RunLog, plan: Plan, handle: Handle) -> None:
+def _serve(store: runs.RunLogs, run: RunLog, plan: RunPlan, handle: Handle) -> None:
     ending = {"outcome": "done"}
 
     def leaving() -> bool:

@@ -57,11 +57,11 @@ def build(tab: Tab, fields: Fields, gpu: Gpu) -> None:
                 message |= {"html": receipt_html(receipt), "settled": tab.settled(request, receipt)}
             yield message
 
-    def plan(values: panel.Values) -> panel.Plan:
+    def plan(values: panel.Values) -> panel.RunPlan:
         request = tab.request(tab.form_values(fields, values))
         options = panel.switches(name for name, box in switches.items() if values[box])
         job = service.job(workload.name, request, options)
-        return panel.Plan(job, partial(tell, request), tab.whole_file, tab.steerable(request))
+        return panel.RunPlan(job, partial(tell, request), tab.whole_file, tab.steerable(request))
 
     panel.wire(live, {**fields, **{f"switch {name}": box for name, box in switches.items()}}, {}, service, plan)
 

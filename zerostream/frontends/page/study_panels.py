@@ -94,7 +94,7 @@ def _wire(
     verb = f"Run {'comparison' if kind == 'compare' else 'ablation'}"
     shown = panel.component(f"{tab.workload.name}-{kind}", verb, asset("study.html"), asset("study.js"))
 
-    def plan(values: Values) -> panel.Plan:
+    def plan(values: Values) -> panel.RunPlan:
         def tell(events: Iterator[Any]) -> Iterator[dict[str, Any]]:
             outputs = None
             for event in events:
@@ -106,7 +106,7 @@ def _wire(
                     settled = {"seed": str(event.context.seed)}
                     yield {"type": "report", "settled": settled, **render(event, outputs, values)}
 
-        return panel.Plan(make_job(tab.request(tab.form_values(fields, values)), values), tell)
+        return panel.RunPlan(make_job(tab.request(tab.form_values(fields, values)), values), tell)
 
     panel.wire(
         shown,

@@ -7,7 +7,7 @@ from typing import Any
 
 from zerostream.frontends.http.realtime.session import FORMATS, RealtimeSession
 from zerostream.frontends.http.realtime.socket import EventSocket
-from zerostream.frontends.http.sound import Sound
+from zerostream.frontends.http.sound import ReplyAudio
 from zerostream.frontends.http.speech import usage
 from zerostream.frontends.http.streams import ServedStream
 from zerostream.frontends.http.wire import as_base64, new_id
@@ -47,7 +47,7 @@ class ReadingAloud:
     async def _respond(self, reply: OpenResponse, about: dict[str, Any], text: str, session: RealtimeSession) -> None:
         output = session.settings.audio.output
         try:
-            with Sound(self.call, *FORMATS[output.format.type], speed=output.speed) as sound:
+            with ReplyAudio(self.call, *FORMATS[output.format.type], speed=output.speed) as sound:
                 ending = await self._speak(reply, text, session, sound)
         except ConnectionResetError:
             raise
@@ -57,7 +57,9 @@ class ReadingAloud:
         del self.replies[reply.id]
         await self.socket.emit("response.done", response={**about, **ending})
 
-    async def _speak(self, reply: OpenResponse, text: str, session: RealtimeSession, sound: Sound) -> dict[str, Any]:
+    async def _speak(
+        self, reply: OpenResponse, text: str, session: RealtimeSession, sound: ReplyAudio
+    ) -> dict[str, Any]:
         """Returns what `response.done` says of it."""
         voice, emit = self.call.backend.voices.parameters(session.voice, self.socket.model), self.socket.emit
         manner = session.settings.instructions.partition(DELIVERY)[2]

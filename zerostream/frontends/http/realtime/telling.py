@@ -9,7 +9,7 @@ from zerostream.frontends.http.errors import HttpError
 from zerostream.frontends.http.realtime.events import item_json
 from zerostream.frontends.http.realtime.session import FORMATS
 from zerostream.frontends.http.realtime.socket import EventSocket
-from zerostream.frontends.http.sound import Sound
+from zerostream.frontends.http.sound import ReplyAudio
 from zerostream.frontends.http.wire import as_base64
 from zerostream.pipelines.conversation import messages as m
 
@@ -29,7 +29,7 @@ class Teller(ExitStack):
         self._response: dict[str, Any] = {}
         self._place: dict[str, Any] = {}
         self._format, self._previous = self.format, None
-        self._sound: Sound | None = None
+        self._sound: ReplyAudio | None = None
 
     async def tell(self, event: Any) -> None:
         emit, place = self.emit, self._place
@@ -99,7 +99,7 @@ class Teller(ExitStack):
         await self.emit("conversation.item.added", item=item_json(item), previous_item_id=previous)
         if item.role == "assistant":
             if item.seconds is not None:
-                self._sound = self.enter_context(Sound(self.socket.call, *FORMATS[self._format]))
+                self._sound = self.enter_context(ReplyAudio(self.socket.call, *FORMATS[self._format]))
             await self.emit("response.content_part.added", **place, part=_part(item))
 
     async def _finish(self, item: m.Item) -> None:
