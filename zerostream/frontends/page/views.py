@@ -41,6 +41,7 @@ def receipt_html(receipt: Mapping[str, Any]) -> str:
         f"set-up: {setup}"
     )
     remarks = [*(f"{name} was skipped: {why}." for name, why in receipt["skipped"].items()), *receipt["notes"]]
+    remarks += receipt.get("components", ())
     timeline = f"<h3>Timeline</h3><pre>{escape(receipt['timeline'])}</pre>" if receipt.get("timeline") else ""
     return (
         f'<section class="zs-card zs-receipt"><h3>Receipt</h3><p>{"".join(chips) or "No switches: the baseline."}</p>'
