@@ -60,7 +60,7 @@ class TranscriptionTab(Tab):
         limits = f"Up to {MAX_HOURS} hours and {upload_limit() / 1e6:,.0f} MB: {FORMATS}."
         gr.HTML(f'<p class="zs-quiet">{limits}</p>', apply_default_css=False, elem_classes="zs-lead")
         with gr.Accordion("Use the microphone", open=False, elem_classes="zs-lead"):
-            microphone = gr.Audio(sources=["microphone"], type="filepath", show_label=False, buttons=[])
+            microphone = gr.Audio(sources=["microphone"], type="filepath", show_label=False, buttons=[], editable=False)
         about = "Optional. With them, the receipt and Compare give a word error rate."
         said = gr.Textbox(label="True words", lines=2, info=about, elem_classes="zs-transient", render=False)
         examples({"A line of Jane Austen": [str(EXAMPLE), EXAMPLE_WORDS]} if EXAMPLE.exists() else {}, [file, said])
