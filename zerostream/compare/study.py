@@ -18,7 +18,7 @@ from optim.measure import tally
 from optim.measure.budget import MIN_STEPS, Pace
 from optim.measure.fidelity import Fidelity
 from optim.measure.rounds import MAX_ROUNDS as MAX_ROUNDS
-from optim.measure.rounds import MIN_ROUNDS, Timing, rounds, summarise, versions
+from optim.measure.rounds import MIN_ROUNDS, Timing, component_notes, rounds, summarise, versions
 from zerostream.compare.budget import JobBudget
 from zerostream.compare.report import Arm, Context
 from zerostream.core import clock
@@ -163,7 +163,7 @@ class Study:
             rounds=len(self.timed[0]),
             budget_seconds=self.budget.seconds,
             used_seconds=round(self.budget.used, 2),
-            notes=self.budget.summary(),
+            notes=[*self.budget.summary(), *component_notes(self.timed[-1][-1].tally)],
         )
 
     def _floor(self, request: Request, plain: Trace) -> Fidelity | None:

@@ -135,9 +135,9 @@ def notes(report: Report) -> list[str]:
 
 def tables(report: Comparison | Ablation) -> list[Table]:
     if isinstance(report, Comparison):
-        return [_side_by_side(report), *_fidelity_tables("B against A", report.fidelity, report.floor)]
+        return [_side_by_side(report), *_fidelity_tables("B against A", report.fidelity, report)]
     everything = report.arms[-1]
-    fidelity = _fidelity_tables(f"{spaced(everything.switches)} against none", everything.fidelity, report.floor)
+    fidelity = _fidelity_tables(f"{spaced(everything.switches)} against none", everything.fidelity, report)
     return [effects_table(report), *fidelity, arms_table(report)]
 
 
@@ -201,9 +201,10 @@ def _measures(context: Context) -> dict[str, Callable[[Arm], str]]:
     }
 
 
-def _fidelity_tables(label: str, fidelity: Fidelity, floor: Fidelity | None) -> list[Table]:
+def _fidelity_tables(label: str, fidelity: Fidelity, report: Comparison | Ablation) -> list[Table]:
+    floor, own = report.floor, report.context.workload == "model"
     if fidelity.latent_error is not None:
-        title = "Fidelity of the output" if floor is None else "Fidelity, over one pass with a full window"
+        title = "Fidelity of the output" if own or floor is None else "Fidelity, over one pass with a full window"
         return [_picture_table(title, {label: fidelity, "Floor: BF16 against float32": floor})]
     header = ["Mean KL", "p99 KL", "Top-1 agreement"]
 

@@ -150,13 +150,15 @@ def test_a_pipelines_pictures_are_compared_whole_with_their_psnr(browser, monkey
         driving.expect(driving.shown(page.get_by_label("fp8_attention", exact=True))).not_to_be_checked()
         driving.run(page, "Run")
         assert whole(pictures)
-        assert "transformer got fp8." in driving.receipt_of(page)["components"]
+        driving.expect(driving.part(page, "receipt").locator("li", has_text="transformer got fp8.")).to_be_visible()
         for tab in ("Ablate", "Compare"):
             driving.click(page, tab, "tab")
             ticked = driving.shown(page.get_by_role("checkbox", checked=True))
             assert [box.get_attribute("name") for box in ticked.all()] == ["fp8", "fusion", "steady_graph"]
         driving.slide(page, "Budget in seconds", 5)
         driving.run(page, "Run comparison")
+        for words in ("transformer got fp8, fusion.", "Fidelity of the output"):
+            driving.expect(driving.shown(page.get_by_text(words)).first).to_be_visible()
         assert [whole(picture) for picture in pictures.all()] == [True, True]
         driving.expect(driving.shown(page.get_by_text(re.compile(r"\d dB")).first)).to_be_visible()
 
