@@ -1,6 +1,6 @@
 """Calls against a real server over `/v1/realtime`, from clients in processes of their own.
 
-    python -m benchmarks.conversation [--rows all:1 none:1 all:256 none:16]
+    python -m benchmarks.conversation [--rows all:1 none:1 all:256]
 
 Each caller sends real speech at its own pace, in pieces of 40 ms, and takes a turn every 12 s. The system prompt has
 about 2,000 tokens, and the history grows. An answer has 40 tokens and 8 s of sound, and one in ten is interrupted.
@@ -168,7 +168,7 @@ def measure(load: CallLoad, pool: ProcessPoolExecutor, shares: int) -> dict[str,
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", default=MODELS)
-    parser.add_argument("--rows", nargs="+", default=["all:1", "none:1", "all:256", "none:16"], help="SWITCHES:CALLS")
+    parser.add_argument("--rows", nargs="+", default=["all:1", "none:1", "all:256"], help="SWITCHES:CALLS")
     parser.add_argument("--seconds", type=float, default=36, help="for each row, after 12 in which its calls begin")
     parser.add_argument("--prompt-tokens", type=int, default=2000)
     parser.add_argument("--frames", type=int, default=100, help="in an answer")

@@ -280,8 +280,6 @@ def turns() -> str:
 
 
 def conversation() -> str:
-    if not (FOLDER / "conversation.json").exists():
-        return "It has not been measured on a GPU."
     found, keys = _result("conversation"), ("from_decision_ms", "from_speech_ms", "after_interruption_ms")
     rows = [
         [
@@ -298,36 +296,38 @@ def conversation() -> str:
         "End of turn to sound",
         "Last word to sound",
         "Interruption to last audio",
-        "Ran dry",
+        "Gaps",
     ]
-    return f"{found['rows'][0]['device']}, {found['date']}. Times are p50 / p95 in ms.\n\n{_table(header, rows)}"
+    return f"{found['rows'][0]['device']}, {found['date']}, {found['seconds']:g} s a row. Times are p50 / p95 in ms.\n\n{_table(header, rows)}"
 
 
-def soaks() -> str:
-    direct, served = _result("soak"), _result("soak_http")
-    outcomes = [[name.capitalize(), f"{count:,}"] for name, count in direct["outcomes"].items()]
-    held = " to ".join(f"{direct['held_bytes'][at] / 1e6:.1f}" for at in ("start", "end"))
+def soak() -> str:
+    found = _result("soak")
+    outcomes = [[name.capitalize(), f"{count:,}"] for name, count in found["outcomes"].items()]
+    held = " to ".join(f"{found['held_bytes'][at] / 1e6:.1f}" for at in ("start", "end"))
+    table = _table([f"Of {found['requests']:,} requests", ""], outcomes)
+    return f"{found['device']}, {found['date']}. The GPU memory held went from {held} MB.\n\n{table}"
+
+
+def soak_over_http() -> str:
+    if not (FOLDER / "soak_http.json").exists():
+        return "The waits have not been measured on a GPU. A test checks the replies on a CPU."
+    found = _result("soak_http")
     phases = [
-        [
-            name,
-            ", ".join(f"{count:,} {kind}" for kind, count in part["replies"].items()),
-            " / ".join(map(str, part["wait_ms"].values())),
-        ]
-        for name, part in (("By themselves", served["quiet"]), ("Among the trouble", served["troubled"]))
-    ]
-    trouble = [
-        [name, "; ".join(f"{answer} ({count})" for answer, count in met.items())]
-        for name, met in served["trouble"].items()
+        [name, _counted(found[key]["replies"]), " / ".join(map(str, found[key]["wait_ms"].values()))]
+        for name, key in (("By themselves", "quiet"), ("Among the trouble", "troubled"))
     ]
     return "\n\n".join(
         [
-            f"{direct['device']}, {direct['date']}. The GPU memory held went from {held} MB.",
-            _table([f"Of {direct['requests']:,} requests", ""], outcomes),
-            f"{served['device']}, {served['date']}, {served['seconds']:g} s each.",
-            _table([f"{served['bystanders']} bystanders", "Replies", "Wait p50 / p95 / longest, ms"], phases),
-            _table(["Trouble", "Its answers"], trouble),
+            f"{found['device']}, {found['date']}, {found['seconds']:g} s each.",
+            _table([f"{found['bystanders']} bystanders", "Replies", "Wait p50 / p95 / longest, ms"], phases),
+            _table(["Trouble", "Its answers"], [[name, _counted(met)] for name, met in found["trouble"].items()]),
         ]
     )
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return "; ".join(f"{what} ({count:,})" for what, count in counts.items())
 
 
 def pages() -> dict[Path, str]:
@@ -336,7 +336,7 @@ def pages() -> dict[Path, str]:
     hearing = (transcription, transcription_accuracy, turns, conversation)
     sections = {
         make.__name__: make
-        for make in (*one_stream, *hearing, under_load, published, profile_load, diffusion, books, soaks)
+        for make in (*one_stream, *hearing, under_load, published, profile_load, diffusion, books, soak, soak_over_http)
     }
     marked = re.compile(rf"<!-- ({'|'.join(sections)}) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {

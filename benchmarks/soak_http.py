@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,12 @@ def serve(port: int, model: str) -> None:
     from zerostream.frontends import page
     from zerostream.frontends.http import Settings
     from zerostream.serving.catalogue import load_catalogue
+    from zerostream.serving.runner import default_options
     from zerostream.serving.service import Service
 
     catalogue = load_catalogue({"speech": model, "text": model, "transcription": "seeded-tiny"})
-    settings = Settings(api_key=None, stalled_seconds=STALLED_SECONDS)
+    use = replace(default_options(), aoti=False)  # or its own warm-up would build the package that must be missing
+    settings = Settings(api_key=None, stalled_seconds=STALLED_SECONDS, use=use)
     page.serve(catalogue, Service(catalogue.workloads), settings=settings, server_port=port)
 
 

@@ -58,6 +58,9 @@ def stalled_reader(client: httpx.Client, seconds: float = 120) -> str:
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a full window can hide the server's reset
+        for name in {"TCP_KEEPIDLE", "TCP_KEEPINTVL"} & vars(socket).keys():
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), 1)
         connection.connect((client.base_url.host, client.base_url.port))
         connection.sendall(f"POST {SPEECH} HTTP/1.1\r\n{head}\r\n{body}".encode())
         (watch := select.poll()).register(connection, select.POLLHUP)

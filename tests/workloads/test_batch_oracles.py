@@ -8,10 +8,12 @@ import torch
 
 from optim import Options
 from tests.helpers import NONE, fixed, run, runner_for, snr_db
+from tests.hub import downloaded
 from tests.oracle.cases import CASES, FIXTURES, FRAMES, VOICE_CASES, clip
 from tests.oracle.checkpoint import voice_layout, write_checkpoint
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.text import Text
+from zerostream.workloads.text.workload import DEFAULT_MODEL
 
 PROMPT = "Explain how rainbows form."
 
@@ -41,7 +43,7 @@ def test_logits_codes_and_audio_are_the_official_ones(tiny_checkpoints, tmp_path
 
 @pytest.fixture(scope="module")
 def text():
-    return Text()
+    return Text(downloaded(DEFAULT_MODEL))
 
 
 @pytest.mark.slow
