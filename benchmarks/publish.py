@@ -330,13 +330,41 @@ def _counted(counts: dict[str, int]) -> str:
     return "; ".join(f"{what} ({count:,})" for what, count in counts.items())
 
 
+def chat() -> str:
+    found = _result("chat")
+    rows = [
+        [
+            *(row["model"], row["scene"], row["server"]),
+            tables.ABSENT if row["scene"].endswith(" 1 out") else f"{row['tokens_per_second']:,.0f}",
+            " / ".join(f"{ms:,.0f}" for ms in row["first_ms"] or ()) or tables.ABSENT,
+            row["errors"],
+        ]
+        for row in sorted(found["rows"], key=lambda row: (row["model"], row["scene"]))
+    ]
+    header = ["Model", "Load", "Server", "Tokens a second", "First token p50 / p95, ms", "Errors"]
+    return f"{found['device']}, {found['date']}, {found['seconds']:g} s a row.\n\n{_table(header, rows)}"
+
+
+def tool_choice() -> str:
+    found = _result("tool_choice")
+
+    def score(needed: bool) -> str:
+        right = [row["called"] == row["wanted"] for row in found["rows"] if bool(row["wanted"]) == needed]
+        return f"{sum(right)} of {len(right)}"
+
+    header = ["Model", "Called the right tool", "Called none, where none fits"]
+    return _table(header, [[f"{found['model']}, {found['dtype']}", score(True), score(False)]])
+
+
+
 def pages() -> dict[Path, str]:
     """What each generated or partly generated file should hold."""
     one_stream = (headline, race, ablations, comparisons, video, voices, cold_start, profile)
     hearing = (transcription, transcription_accuracy, turns, conversation)
+    many = (under_load, published, profile_load, soak, soak_over_http, chat, tool_choice)
     sections = {
         make.__name__: make
-        for make in (*one_stream, *hearing, under_load, published, profile_load, diffusion, books, soak, soak_over_http)
+        for make in (*one_stream, *hearing, *many, diffusion, books)
     }
     marked = re.compile(rf"<!-- ({'|'.join(sections)}) -->\n.*?<!-- /\1 -->", re.DOTALL)
     wanted = {

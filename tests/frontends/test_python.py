@@ -163,6 +163,7 @@ def test_no_text_field_is_normalised_or_tokenised_before_its_limits_are_checked(
         ("README.md", "stop_reason"),
         ("docs/python.md", "1920"),
         ("docs/video.md", "cut: A"),
+        pytest.param("docs/text.md", "weather {'city': 'Oslo'}", marks=pytest.mark.slow),
         ("docs/conversation.md", "'speech': ["),
     ],
 )

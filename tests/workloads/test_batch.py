@@ -11,7 +11,7 @@ import torch
 
 from optim import Options
 from optim.batching import plan
-from optim.batching.buckets import BUCKETS, bucket
+from optim.batching.buckets import bucket
 from tests.helpers import NONE, fixed, run, runner_for, snr_db
 from zerostream.core.errors import Overloaded, RunError
 from zerostream.core.events import Chunk, Ending

@@ -71,6 +71,12 @@ def test_livekit(server, solo, solo_reply):
     assert found["chat"]["text"] == solo_reply(messages=turns, **again(chat))[0]
 
 
+@pytest.mark.slow
+def test_pipecat_and_livekit_each_run_two_tool_calls_and_get_the_answer(calling):
+    found = calls("tools", calling)
+    assert [sorted(found[client]["text"].split(", ")) for client in ("pipecat", "livekit")] == [["19", "4"]] * 2
+
+
 def likeness(a, b):
     """The correlation at the best delay, since mp3 adds one."""
     a, b = a - a.mean(), b - b.mean()

@@ -13,12 +13,19 @@ from zerostream.workloads.text.tools import Tool
 Message = dict[str, Any]
 """As `checked_conversation` gives it. An earlier call's arguments are an object, as templates want them."""
 
+# Without the examples, SmolLM2 calls a tool whatever it is asked.
 INSTRUCTIONS = """You can call these tools:
-<tools>{tools}</tools>
+{tools}
 
-When a tool can answer the user, reply with the call and nothing else, in exactly this form:
+If the user asks for what a tool does, reply with only:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-When no tool is needed, or once you have a tool's result, answer in plain words."""
+Otherwise answer in plain words, as in these examples.
+User: Hello!
+Assistant: Hello! How can I help?
+User: Who wrote Hamlet?
+Assistant: William Shakespeare."""
+RESULT = "The tool's result: {result}\nNow answer me in plain words."
+"""SmolLM2 would echo a tag, or call the tool again."""
 
 
 def fitted(messages: Sequence[Message], format: CallFormat) -> list[Message]:
@@ -38,7 +45,7 @@ def described(messages: Sequence[Message], tools: Sequence[Tool], system: bool =
         ]:
             content += DESCRIBED.write(calls)
         if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role, content = "user", RESULT.format(result=content)
         plain.append({"role": role, "content": content})
     if tools:
         instructions = {"role": "system", "content": INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))}
