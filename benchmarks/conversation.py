@@ -76,7 +76,7 @@ class Caller:
 
     def __init__(self, load: CallLoad, zero: float, found: Measures) -> None:
         self.load, self.zero, self.found = load, zero, found
-        self.spoke = self.decided = self.interrupted = self.sounded = self.dry_at = 0.0
+        self.spoke = self.decided = self.interrupted = self.sounded = self.dry_at = self.heard = 0.0
 
     def note(self, name: str, value: Any) -> None:
         if time.time() >= self.zero or name in ("errors", "dry"):
@@ -121,9 +121,10 @@ class Caller:
                     if self.decided:
                         self.note("from_decision", now - self.decided)
                     elif now > self.dry_at > 0:
-                        self.note("dry", now - self.dry_at)
-                    self.decided, self.sounded = 0, now
-                    self.dry_at = max(self.dry_at, now) + len(event["delta"]) * 3 / 8 / RATE
+                        self.note("dry", (round(self.heard, 2), round(now - self.dry_at, 3)))
+                    seconds = len(event["delta"]) * 3 / 8 / RATE
+                    self.heard = seconds + (0 if self.decided else self.heard)
+                    self.decided, self.sounded, self.dry_at = 0, now, max(self.dry_at, now) + seconds
                 case "response.done" if event["response"]["status"] == "failed":
                     self.note("errors", event["response"]["status_details"]["error"]["message"])
                 case "response.done" if "speech" in (receipt := event["response"]["receipt"])["receipts"]:
@@ -160,6 +161,7 @@ def measure(load: CallLoad, pool: ProcessPoolExecutor, shares: int) -> dict[str,
         row[stage] = ms([each[stage] / 1e3 for each in found["receipts"] if each[stage] is not None])
     last = found["receipts"][-1] if found["receipts"] else None
     row |= {"ran_dry": len(found["dry"]), "errors": sorted(set(found["errors"])), "engaged": last and last["engaged"]}
+    row["longest_gaps"] = sorted(found["dry"], key=lambda gap: -gap[1])[:5]  # where in its answer, and for how long
     row["device"] = last and last["receipts"]["speech"]["device"]
     print(json.dumps(row), flush=True)
     return row

@@ -34,7 +34,7 @@ TEXT_BLOCK = 256
 """Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
 MAX_AWAITED_STREAMS = 32
 """With up to this many streams the host has time to wait for the talker, so that newcomers can catch the next step."""
-MAX_STREAMS_FOR_LONE_FRAME = 192
+MAX_STREAMS_FOR_LONE_FRAME = 64
 """With more, a lone first frame might run out before the next chunk comes, so it is sent together with that."""
 
 
