@@ -227,6 +227,7 @@ def server(workload: str, args: argparse.Namespace) -> Iterator[subprocess.Popen
 
 
 def free_port() -> int:
+    """Gradio cannot be given port 0."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
 

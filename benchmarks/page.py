@@ -1,6 +1,6 @@
 """The page in Chromium, fed by engine doubles at the H100's pace. It needs no GPU, and takes about five minutes.
 
-python -m benchmarks.page      # writes results/page.json, and its table in docs/page.md
+python -m benchmarks.page      # writes results/page.json, for `python -m benchmarks.publish`
 """
 
 from __future__ import annotations
@@ -8,9 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
 import shutil
-import socket
 import time
 from datetime import date
 from itertools import pairwise
@@ -20,14 +18,13 @@ from typing import Any
 from playwright.sync_api import Browser, Locator, Page, sync_playwright
 
 from benchmarks.doubles import SpeechDouble, VideoDouble
+from benchmarks.load import free_port
 from benchmarks.work import SCENE, SENTENCE
-from zerostream.compare.tables import Table, markdown_table
 from zerostream.frontends.page import launch
 from zerostream.serving.catalogue import Catalogue
 from zerostream.serving.service import Service
 
 RESULTS = Path(__file__).parent / "results" / "page.json"
-DOCS = Path(__file__).parents[1] / "docs" / "page.md"
 REAL_TIME = {"speech": 48.8, "video": 51.9 / 16}
 """The H100's, from race.json and video.json."""
 SIZES = {"speech": 20_000, "video": 120}
@@ -51,12 +48,6 @@ AudioBufferSourceNode.prototype.start = function (when) {
 const stalled = ({ target: { currentTime: at, buffered } }) =>
   at && window.stalls.push({ at, buffered: buffered.end(buffered.length - 1) - at });
 document.addEventListener("waiting", stalled, true);"""
-
-
-def free_port() -> int:
-    """Gradio cannot be given port 0."""
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 def gaps(page: Page) -> int:
@@ -186,21 +177,6 @@ def stopping(browser: Browser, url: str, name: str, size: int, double: Any, afte
     }
 
 
-def documented(result: dict[str, Any]) -> str:
-    """docs/page.md, with `result` in it."""
-    header = ["", "Output", "Arrived in", "Work", "Against a tenth", "No task over, CPU / wall", "Stop", "Gaps"]
-    line = (
-        "{workload}|{output_seconds:,.0f} s|{delivered_in_seconds} s|{work_ms:,} ms|{work_ratio}×|"
-        "{longest_task_cpu_ms:.0f} / {longest_task_wall_ms:.0f} ms|{stop_page_ms} ms|{gaps}"
-    )
-    table = markdown_table(Table("", header, [line.format(**row).split("|") for row in result["rows"]]))
-    where = (
-        "Chromium {chromium} and the server shared {cores} cores, whose load beforehand was {load_before}, on {date}."
-    )
-    section = f"<!-- page -->\n{where.format(**result)}\n\n{table}\n<!-- /page -->"
-    return re.sub(r"<!-- page -->.*<!-- /page -->", section, DOCS.read_text("utf-8"), flags=re.DOTALL)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=list(SIZES))
@@ -232,8 +208,6 @@ def main() -> None:
     app.close()
     result = {**about, "date": date.today().isoformat(), "rows": rows}
     args.out.write_text(json.dumps(result, indent=1) + "\n")
-    if args.out == RESULTS:
-        DOCS.write_text(documented(result), "utf-8")
     if over := [f"{row['workload']} {key}" for row in rows for key, most in LIMITS.items() if row[key] > most]:
         raise SystemExit(f"Over the limit: {', '.join(over)}.")
 

@@ -3,6 +3,9 @@
 Each sum runs over K in one order, whatever the tile. Where K is split between programs, the split follows from the
 weight's shape alone, and the next kernel adds the parts. With many rows, one program makes the same parts and adds them
 in the same order. Sizes are arguments, so that a cold worker compiles little.
+
+Weights are read in their stored order, by plain loads. TMA gains little for 8-bit ones, and packing them in pairs,
+which is faster up to 64 rows, needs a second copy.
 """
 
 from __future__ import annotations

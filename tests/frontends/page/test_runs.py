@@ -84,8 +84,3 @@ def test_uploads_outputs_and_runs_leave_in_time_and_other_programs_files_stay(tm
         monkeypatch.setattr(files, "KEEP_SECONDS", 0.1)
         eventually(lambda: not os.listdir(files.own_cache()) and run.read(0) is None)
     assert foreign.exists()
-
-
-def test_the_docs_hold_the_committed_benchmark():
-    benchmark = pytest.importorskip("benchmarks.page")
-    assert benchmark.documented(json.loads(benchmark.RESULTS.read_text())) == benchmark.DOCS.read_text("utf-8")

@@ -1,0 +1,78 @@
+"""Transcription and conversation."""
+
+from __future__ import annotations
+
+from benchmarks.publish.results import percentiles, result, table
+
+
+def transcription() -> str:
+    found = result("transcription")
+    rows = [[row["engine"], f"{row['one_ms']:.1f}", f"{row['realtime_factor']:,}"] for row in found["rows"]]
+    windows = table(["", "One window, ms", f"{found['windows']} at once, times real time"], rows)
+    titles = {"minutes": "Minutes of MP3", "seconds": "To subtitles, s", "windows": "Windows"}
+    titles |= {"host_mb": "Host memory, MB", "gpu_mb": "GPU memory, MB"}
+    files = table(list(titles.values()), [[f"{row[key]:,}" for key in titles] for row in found["files"]])
+    alone = "" if any("vLLM" in row["engine"] for row in found["rows"]) else " vLLM was not in this run."
+    return f"{found['device']} and {found['cores']} CPU cores, {found['date']}.{alone}\n\n{windows}\n\n{files}"
+
+
+def transcription_accuracy() -> str:
+    found = result("transcription_accuracy")
+    rows = [
+        [row["engine"], f"{row['word_error_rate']:.1%}", row["stray_words"], f"{row['starts_near_truth']:.1%}"]
+        for row in found["rows"]
+    ]
+    shown = table(["", "Word error rate", "Words where nobody speaks", "Right words that start within 0.3 s"], rows)
+    about = f"{found['model']} in float32, on {found['seconds']:.0f} s with {found['words']:,} words, {found['date']}."
+    either = f"{found['starts_near_either']:.1%} start within 0.3 s of the truth or of faster-whisper's"
+    return f"{about}\n\n{shown}\n\nOf all our words, right or wrong, {either}."
+
+
+def turns() -> str:
+    rows = [
+        [
+            row["detection"],
+            *("{early} of {recordings}".format(**row[kind]) for kind in ("whole", "hesitant")),
+            percentiles(row["whole"]["wait_ms"]),
+            "{missed} of {recordings}".format(**row["one_word"]),
+            percentiles(row["one_word"]["wait_ms"]),
+            "{turns} of {recordings}".format(**row["noises"]),
+        ]
+        for row in result("turns")["rows"]
+    ]
+    header = [
+        "",
+        "Cut in: whole",
+        "Cut in: hesitant",
+        "Wait p50 / p95, ms",
+        "One word: missed",
+        "Its wait",
+        "Noises taken",
+    ]
+    return table(header, rows)
+
+
+def conversation() -> str:
+    found, keys = result("conversation"), ("from_decision_ms", "from_speech_ms", "after_interruption_ms")
+    rows = [
+        [
+            *(row["use"], row["calls"], row["turns"]),
+            *(percentiles(row[key]) for key in keys),
+            row["ran_dry"],
+        ]
+        for row in found["rows"]
+    ]
+    header = [
+        "Switches",
+        "Calls",
+        "Turns",
+        "End of turn to sound",
+        "Last word to sound",
+        "Interruption to last audio",
+        "Gaps",
+    ]
+    about = f"{found['rows'][0]['device']}, {found['date']}, {found['seconds']:g} s a row"
+    return f"{about}. Times are p50 / p95 in ms.\n\n{table(header, rows)}"
+
+
+SECTIONS = (transcription, transcription_accuracy, turns, conversation)
