@@ -123,7 +123,7 @@ def test_one_box_takes_any_document_previews_its_cast_and_gives_way_to_an_exampl
         expect(part(page, "alert")).to_have_count(0)
 
     attach("large.txt", bytes(26 * 2**20))
-    expect(part(page, "alert")).to_contain_text("25")
+    expect(part(page, "alert")).to_contain_text("the limit is 20 MB")
     box(page, "Text").fill("Kept.")
     expect(part(page, "alert")).to_have_count(0)
     attach("a.pdf", b"%PDF")

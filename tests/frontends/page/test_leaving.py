@@ -45,7 +45,7 @@ def site(request):
 def test_cancelling_a_call_stops_its_job(site, client, endpoint):
     site.speech.pace.real_time = 0.1 if "compare" in endpoint else 1
     job = client.submit(LONG, api_name=endpoint)
-    eventually(lambda: site.service.running)
+    eventually(lambda: site.service.running and job.communicator.event_id)  # without it, the client cancels nothing
     job.cancel()
     eventually(lambda: not site.service.running)
 
