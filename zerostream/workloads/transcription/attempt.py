@@ -24,8 +24,8 @@ class Attempt:
     key: int = 0
     asks_language: bool = False
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     language: int | None = None
-    logprob: float = 0.0
     no_speech: float | None = None
     over: bool = False
 
@@ -35,7 +35,7 @@ class Attempt:
 
     @property
     def avg_logprob(self) -> float:
-        return self.logprob / max(1, len(self.tokens))
+        return sum(self.logprobs) / max(1, len(self.tokens))
 
     def take(self, token: float, logprob: float, no_speech: float) -> None:
         """A row of `TimestampRules.choose`."""
@@ -47,5 +47,5 @@ class Attempt:
             self.language = int(token)
         else:
             self.tokens.append(int(token))
-            self.logprob += logprob
+            self.logprobs.append(logprob)
         self.over = token == self.end or len(self.tokens) == self.limit

@@ -28,6 +28,7 @@ from zerostream.workloads.readback import Readback
 from zerostream.workloads.transcription.attempt import Attempt
 from zerostream.workloads.transcription.features import AudioWindow
 from zerostream.workloads.transcription.model import TextDecoder
+from zerostream.workloads.transcription.rivals import Rival
 from zerostream.workloads.transcription.timestamps import TimestampRules
 from zerostream.workloads.transcription.transcript import WAIT_SECONDS, Transcript, wait_until
 from zerostream.workloads.transcription.vocabulary import Vocabulary
@@ -215,6 +216,9 @@ class WhisperBatch(Batch[Any]):
                 lane.attempts = hearing.attempts(partial(self.encoder.align, lane.audio))
             for attempt in lane.attempts:
                 lane.attempt = attempt
+                if isinstance(attempt, Rival):  # it needs no encoding, so it does not wait for `_begin`
+                    self.paging.positions[lane.slot], lane.drawn = attempt.position, 0
+                    self.rules.branch(lane.slot, attempt)
                 return True
             lane.attempts = None
 

@@ -27,6 +27,7 @@ from zerostream.workloads.transcription.batch import SESSIONS, STRIDE, BatchedTr
 from zerostream.workloads.transcription.fused import FusedTextDecoder, fuse
 from zerostream.workloads.transcription.model import TextDecoder, Whisper
 from zerostream.workloads.transcription.request import TranscriptChunk, TranscriptionRequest
+from zerostream.workloads.transcription.rivals import Rival
 from zerostream.workloads.transcription.timestamps import TimestampRules
 from zerostream.workloads.transcription.transcript import WAIT_SECONDS, ErrorRate, Transcript, wait_until
 from zerostream.workloads.transcription.vocabulary import Vocabulary
@@ -90,8 +91,12 @@ class TranscriptionSession(Session):
     ) -> Iterator[Readback]:
         decoder, rules = engine.variants[self.options], engine.rules
         feed, draw = engine.feeding.under(self.options), engine.drawing.under(self.options)
-        engine.cache.reset()
-        rules.begin(0, attempt.key, attempt.temperature)
+        if isinstance(attempt, Rival):
+            engine.cache.position.fill_(attempt.position)
+            rules.branch(0, attempt)
+        else:
+            engine.cache.reset()
+            rules.begin(0, attempt.key, attempt.temperature)
         for index in range(attempt.draws):
             take_turn()
             token = rules.states[:, TOKEN]

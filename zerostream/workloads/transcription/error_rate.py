@@ -14,11 +14,11 @@ def word_error_rate(said: str, heard: str, language: str | None, spellings: Mapp
     import jiwer
 
     english = language == "en" or (language is None and all(c.isascii() for c in said if c.isalpha()))
-    expected, found = (_words(text, spellings if english else None) for text in (said, heard))
+    expected, found = (scored_words(text, spellings if english else None) for text in (said, heard))
     return jiwer.wer(expected, found) if expected else None
 
 
-def _words(text: str, spellings: Mapping[str, str] | None) -> str:
+def scored_words(text: str, spellings: Mapping[str, str] | None) -> str:
     """Without case and punctuation and, in English, with one spelling for "Mr" and "mister" or "2" and "two"."""
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 

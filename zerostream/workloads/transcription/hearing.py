@@ -31,6 +31,7 @@ from zerostream.workloads.transcription.features import (
 )
 from zerostream.workloads.transcription.passages import WINDOW, Passage
 from zerostream.workloads.transcription.request import TranscriptionRequest
+from zerostream.workloads.transcription.rivals import Rival, revised
 from zerostream.workloads.transcription.vocabulary import Vocabulary
 from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE
 
@@ -117,6 +118,8 @@ class Hearing:
 
     def partial(self, attempt: Attempt, tokens: int) -> list[TranscriptSegment]:
         """The whole segments among the first `tokens` of an attempt."""
+        if isinstance(attempt, Rival):
+            return self.partial(attempt.original, len(attempt.original.tokens))
         return [self._segment(attempt, *each) for each in self._closed(attempt.tokens[:tokens])]
 
     def _hear(self, window: AudioWindow, align: Align) -> Iterator[Attempt | None]:
@@ -148,6 +151,8 @@ class Hearing:
                 break
         else:
             attempt = max(tried, key=lambda each: (self._doubt(each) != "repeats itself", each.avg_logprob))
+        if judged and not tried[-1].temperature:
+            attempt = yield from revised(attempt, self._closed(attempt.tokens), self.log.append)
         start, segments = self._position(), self._accept(attempt, opening, align)
         if judged and self._recovers and self.passage.spans and request.task == "transcribe":
             segments = sorted([*segments, *(yield from self._recover(start, segments, align))], key=attrgetter("start"))

@@ -48,7 +48,7 @@ class TranscriptionParameters(Parameters):
         action=BooleanOptionalAction,
     )
     retries: bool = parameter(
-        "Try a window that loops or is unlikely again, at a higher temperature. On by default.",
+        "Try unsure words again, and a window that loops or is unlikely at a higher temperature. On by default.",
         True,
         kw_only=True,
         action=BooleanOptionalAction,

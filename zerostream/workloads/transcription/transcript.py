@@ -22,6 +22,7 @@ from zerostream.workloads.transcription.passages import Passage
 from zerostream.workloads.transcription.reading import ReadAhead, Reading
 from zerostream.workloads.transcription.request import TranscriptChunk as TranscriptChunk
 from zerostream.workloads.transcription.request import TranscriptionRequest
+from zerostream.workloads.transcription.rivals import Rival
 from zerostream.workloads.transcription.vocabulary import Vocabulary
 from zerostream.workloads.transcription.voice_activity import SAMPLE_RATE
 
@@ -155,7 +156,7 @@ class Transcript:
 
     def _count(self, attempt: Attempt) -> Iterator[Event]:
         while self._counted < len(attempt.tokens) and self.steps < self.request.max_steps:
-            if not self._counted:
+            if not (self._counted or isinstance(attempt, Rival)):
                 retry = attempt.temperature > self.request.temperature
                 self.windows, self.retries = self.windows + (not retry), self.retries + retry
             self._counted, self.steps, self._untold = self._counted + 1, self.steps + 1, self._untold + 1

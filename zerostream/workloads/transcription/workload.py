@@ -61,11 +61,11 @@ class Transcription(Workload):
         self.source = None if model in loader.SEEDED else Source.parse(model, loader.REVISIONS)
         if self.source is None:
             self.config = WhisperConfig(**loader.SEEDED[model])
-            self.vocabulary, self._spellings = Vocabulary.seeded(self.config.vocab_size), dict[str, str]()
+            self.vocabulary, self.spellings = Vocabulary.seeded(self.config.vocab_size), dict[str, str]()
         else:
             folder = self.source.fetch(loader.SMALL_FILES)
             self.config = loader.read_config(folder)
-            self.vocabulary, self._spellings = loader.read_vocabulary(folder, self.config)
+            self.vocabulary, self.spellings = loader.read_vocabulary(folder, self.config)
 
     request = request_method(TranscriptionParameters, TranscriptionRequest)
 
@@ -114,7 +114,7 @@ class Transcription(Workload):
         return tuple(tokens)
 
     def error_rate(self, said: str, heard: str, language: str | None = None) -> float | None:
-        return word_error_rate(said, heard, language, self._spellings)
+        return word_error_rate(said, heard, language, self.spellings)
 
     @cached_property
     def network(self) -> tuple[Whisper, str]:
