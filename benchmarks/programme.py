@@ -13,7 +13,7 @@ import wave
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -24,16 +24,28 @@ RATE = 16_000
 REAL = Path("/usr/share/pocketsphinx/test/data")
 PIPER, REVISION = "rhasspy/piper-voices", "787e2bde51f316fdd6727dbe37b765f37c766413"
 VOICES = ("ljspeech", "john", "kristin", "norman")
-SENTENCES = Path(__file__).with_suffix(".txt")
-"""Nothing is said twice, or an engine that reads its own earlier text could copy from it."""
 SCENES = ("clean", "hiss", "clean", "music", "rumble")
 """What is behind the speech, in turn, 15 dB below it. Between two scenes it goes on alone, and louder."""
 
 
-def build(path: Path) -> None:
+class Programme(NamedTuple):
+    sentences: Path
+    """Nothing is said twice, or an engine that reads its own earlier text could copy from it."""
+    voices: tuple[str, ...]
+    seed: int
+    real: bool
+    """Whether a real clip comes before every tenth sentence."""
+
+
+TEST = Programme(Path(__file__).with_suffix(".txt"), VOICES, 0, real=True)
+TUNING = Programme(Path(__file__).with_suffix(".tuning.txt"), ("bryce", "john", "kristin", "norman"), 1, real=False)
+"""Settings are chosen on this one, so that the test stays a test."""
+
+
+def build(path: Path, programme: Programme) -> None:
     """Write the WAV, and beside it each word with its start and end, as JSON."""
-    draw, noise, parts, words = random.Random(0), np.random.default_rng(0), list[Samples](), list[Any]()
-    voiced, scenes = clips(draw), cycle(SCENES)
+    draw, noise = random.Random(programme.seed), np.random.default_rng(programme.seed)
+    voiced, scenes, parts, words = clips(draw, programme), cycle(SCENES), list[Samples](), list[Any]()
     while spoken := list(islice(voiced, draw.randint(5, 10))):
         offset = sum(map(len, parts))
         scene, kind = [np.zeros(round(draw.choice([2, 5, 9, 14, 35]) * RATE), np.float32)], next(scenes)
@@ -51,19 +63,19 @@ def build(path: Path) -> None:
     path.with_suffix(".json").write_text(json.dumps(words))
 
 
-def clips(draw: random.Random) -> Iterator[tuple[Samples, str]]:
-    """A real clip comes before every tenth sentence."""
+def clips(draw: random.Random, programme: Programme = TEST) -> Iterator[tuple[Samples, str]]:
     from piper import PiperVoice, SynthesisConfig
 
-    folder = Path(snapshot_download(PIPER, revision=REVISION, allow_patterns=[f"*-{v}-medium.*" for v in VOICES]))
-    voices = [PiperVoice.load(file) for name in VOICES for file in folder.rglob(f"*-{name}-medium.onnx")]
+    files = [f"*-{name}-medium.*" for name in programme.voices]
+    folder = Path(snapshot_download(PIPER, revision=REVISION, allow_patterns=files))
+    voices = [PiperVoice.load(file) for name in programme.voices for file in folder.rglob(f"*-{name}-medium.onnx")]
     real = [
         (listing.with_name(f"{name}.wav"), text)
         for listing in (REAL / "librivox" / "transcription", REAL / "cards" / "cards.transcription")
         for text, name in re.findall(r"<s>(.*)</s> \((.*)\)", listing.read_text())
     ]
-    for number, text in enumerate(SENTENCES.read_text().splitlines()):
-        if number % 10 == 0:
+    for number, text in enumerate(programme.sentences.read_text().splitlines()):
+        if programme.real and number % 10 == 0:
             yield read_recording(real[number // 10][0], RATE, 30), real[number // 10][1]
         settings = SynthesisConfig(length_scale=draw.uniform(0.9, 1.1), noise_scale=0, noise_w_scale=0)
         (made,) = draw.choice(voices).synthesize(text, settings)
