@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zerostream import compat
+from zerostream.core import collector  # noqa: F401  (it prepares every fork)
 from zerostream.core.errors import CheckpointError, Overloaded, RequestError, RunError, ZerostreamError
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import socket
@@ -87,7 +86,6 @@ def _fork_for_pipelines(service: Service, inherited: list[socket.socket]) -> tup
             signal.signal(kind, signal.SIG_IGN)
         _close([schedulers, fronts, *inherited])
         torch.set_num_threads(1)  # a fork has none of OpenMP's other threads
-        gc.freeze()
         Host(LinkedService(service.workloads, to_scheduler, None, None), from_front).closed.wait()
 
     get_context("fork").Process(target=forked, name="zerostream-pipelines").start()

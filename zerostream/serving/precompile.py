@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
@@ -80,4 +79,3 @@ def prepare_to_fork() -> None:
         for module in ("optim.kernels.decode.gpu", "optim.kernels.codec.gpu", "triton.experimental.gluon"):
             import_module(module)  # Triton imports the last one at its first launch
         import_module("triton.runtime.cache").triton_key()  # hashes Triton's own library, and remembers the result
-    gc.freeze()  # or a worker's first collection would write to, and so copy, every page of inherited objects

@@ -6,7 +6,6 @@ It is one lasting thread because grad mode, CUDA streams and cuDNN's plans all b
 from __future__ import annotations
 
 import atexit
-import gc
 import logging
 import os
 import sys
@@ -22,6 +21,7 @@ from operator import attrgetter
 import torch
 
 from optim import hardware
+from zerostream.core import collector
 from zerostream.core.errors import Overloaded, RunError
 from zerostream.core.state import Priority, State
 from zerostream.serving.residency import Residency
@@ -252,7 +252,7 @@ class Scheduler:
         self._wake.set()
 
     def _evict(self, *also: Task, jobs: int = 1) -> bool:
-        gc.unfreeze()  # a server freezes what it has warmed, and engines are freed by the collector
+        collector.unsettle()
         return self.residency.evict({cost for task in (*self.active, *also) for cost in task.tally.used}, jobs)
 
 

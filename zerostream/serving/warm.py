@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from optim import Options
+from zerostream.core import collector
 from zerostream.core.events import Step
 from zerostream.core.workload import Workload
 from zerostream.serving.runner import Runner
@@ -25,7 +25,7 @@ class Warm:
     request: Any
     options: Options
     settle: bool = False
-    """Exempt what is alive afterwards from collection: a full one would stop every stream for longer than a chunk."""
+    """Exempt what is alive afterwards from collection."""
     compiles = True
 
     def gpu_seconds(self, workload: Workload) -> float:
@@ -41,4 +41,4 @@ class Warm:
         if isinstance(engine, BatchingEngine) and runner.placement.device.type == "cuda":
             yield from runner.run(replace(request, shared=True), self.options, deliver=lambda _: Step())
         if self.settle:
-            gc.freeze()
+            collector.settle()

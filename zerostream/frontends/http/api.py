@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 from collections import Counter, deque
 from functools import cached_property
@@ -12,6 +11,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Match, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from zerostream.core import collector
 from zerostream.frontends.http import chat, elevenlabs, models, speech, transcriptions
 from zerostream.frontends.http.backend import DRAINING, READY, STARTING, Backend
 from zerostream.frontends.http.call import Call
@@ -79,7 +79,7 @@ class Api(Backend):
                 with self.service.start(Warm(name, workload.example(), options, settle)) as handle:
                     deque(handle, maxlen=0)
         if settle:
-            gc.freeze()
+            collector.settle()
         if self.state == STARTING:
             self.state = READY
 

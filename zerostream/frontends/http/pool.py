@@ -7,7 +7,6 @@ has processes, which inherit the models. Otherwise it has threads.
 from __future__ import annotations
 
 import asyncio
-import gc
 import os
 import pickle
 import signal
@@ -111,7 +110,6 @@ class ForkedWorker(PoolWorker):
         signal.signal(signal.SIGUSR1, abandon)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGUSR1})
         torch.set_num_threads(1)  # a fork has none of OpenMP's other threads
-        gc.freeze()
         prepare(self.state)
         with suppress(EOFError, OSError):
             while True:
