@@ -34,6 +34,7 @@ def words(text):
     return " ".join(re.findall("[a-z]+", text.lower().replace("mr.", "mister")))
 
 
+@pytest.mark.slow
 def test_trained_whisper_transcribes_the_clip():
     pytest.importorskip("av")
     output, said = run_example("whisper_stream.py", "--pairs", "2", "--model", downloaded("openai/whisper-tiny"))

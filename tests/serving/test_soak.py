@@ -4,6 +4,7 @@ import torch
 from benchmarks.soak import soak, usual_sets
 
 
+@pytest.mark.slow
 def test_a_short_soak_gives_no_wrong_result_and_ends_with_level_memory(device, monkeypatch):
     pytest.importorskip("av")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")

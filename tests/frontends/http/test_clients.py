@@ -57,7 +57,7 @@ def test_pipecat(server, solo, solo_reply):
 @pytest.mark.slow
 def test_livekit(server, solo, solo_reply):
     found = calls("livekit", server)
-    *spoken, chat, _, transcript = server.receipts
+    *spoken, chat, transcript = server.receipts
     speakers = {"speech": "ryan", "elevenlabs whole": "serena", "elevenlabs": "serena"}
     for (name, speaker), receipt in zip(speakers.items(), spoken, strict=True):
         heard, rate = np.frombuffer(found[name]["pcm"], "<i2"), found[name]["rate"]

@@ -4,13 +4,17 @@ import asyncio
 import base64
 import json
 import sys
+import wave
+from pathlib import Path
 
 import aiohttp
+from livekit import rtc
 from livekit.agents import APIConnectOptions, llm
 from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
 from livekit.plugins import elevenlabs, openai
 
 URL, KEY = sys.argv[1:]
+RECORDING = Path(__file__).parents[4] / "examples" / "austen.wav"
 SERVER = {"base_url": f"{URL}/v1", "api_key": KEY}
 ONCE = {"conn_options": APIConnectOptions(max_retry=0, timeout=60)}  # a retry would hide a fault
 
@@ -45,7 +49,8 @@ async def main():
     context.add_message(role="user", content="Hi")
     async with openai.LLM(**SERVER).chat(chat_ctx=context, **ONCE) as reply:
         found["chat"] = {"text": "".join([chunk.delta.content or "" async for chunk in reply if chunk.delta])}
-    recording = await speech.synthesize("Hi.", **ONCE).collect()
+    with wave.open(str(RECORDING)) as file:
+        recording = rtc.AudioFrame(file.readframes(-1), file.getframerate(), 1, file.getnframes())
     found["transcription"] = {"text": (await openai.STT(**SERVER).recognize(recording, **ONCE)).alternatives[0].text}
     await speech.aclose()
     print(json.dumps(found))

@@ -5,11 +5,11 @@ import base64
 import json
 import sys
 import types
+from pathlib import Path
 
 # See `environment.py`. Everything here is at 24 kHz, so a resampler that was made would be a fault.
 sys.modules["pipecat_resampler"] = types.SimpleNamespace(Resampler=None, StreamResampler=None)
 
-from pipecat.audio.utils import pcm_to_wav  # noqa: E402
 from pipecat.frames import frames  # noqa: E402
 from pipecat.processors.aggregators.llm_context import LLMContext  # noqa: E402
 from pipecat.services.elevenlabs.tts import ElevenLabsTTSService  # noqa: E402
@@ -19,6 +19,7 @@ from pipecat.services.openai.tts import OpenAIRealtimeTTSService, OpenAITTSServi
 from pipecat.tests.utils import WaitUntilFrame, run_test  # noqa: E402
 
 URL, KEY = sys.argv[1:]
+RECORDING = Path(__file__).parents[4] / "examples" / "austen.wav"
 SOCKET = URL.replace("http", "ws", 1)
 
 
@@ -64,7 +65,7 @@ async def main():
     for name in ("realtime", "elevenlabs"):
         steps = (*turn("and on " * 60), frames.TTSAudioRawFrame, frames.InterruptionFrame())
         found[f"{name} interrupted"] = await outcome(speakers[name](), *steps, *turn("Oh."), frames.TTSStoppedFrame)
-    recording = pcm_to_wav(base64.b64decode(found["speech"]["pcm"]), 24_000)
+    recording = RECORDING.read_bytes()
     (heard,) = [frame async for frame in OpenAISTTService(api_key=KEY, base_url=f"{URL}/v1").run_stt(recording)]
     found["transcription"] = {"text": getattr(heard, "text", ""), "errors": getattr(heard, "error", [])}
     print(json.dumps(found))
