@@ -10,16 +10,18 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from benchmarks.page import QUIET, free_port, until
+from benchmarks.load import free_port
+from benchmarks.page import QUIET, until
 from zerostream.frontends.page import Presets, launch
 from zerostream.serving.catalogue import load_catalogue
 from zerostream.serving.service import Service
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
+TINY = "seeded-tiny"
 
 
 def main() -> None:
-    catalogue = load_catalogue({"speech": "seeded-tiny", "video": "seeded-tiny", "text": None})
+    catalogue = load_catalogue({"speech": TINY, "video": TINY, "text": None, "transcription": TINY})
     service, presets = Service(catalogue.workloads), Presets(seed=1, temperature=0)
     url = str(launch(catalogue, service, presets, server_port=free_port(), prevent_thread_lock=True).local_url)
     with sync_playwright() as driver:

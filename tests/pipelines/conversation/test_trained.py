@@ -48,13 +48,11 @@ def test_the_example_runs(tmp_path):
     example = ROOT / "examples" / "conversation.py"
     trained_whisper(), downloaded(CHAT)
     command, settings = (
-        [sys.executable, example, FIXTURES / "turns" / "weather.opus", MODELS],
+        [sys.executable, example, FIXTURES / "turns" / "name.opus", MODELS],
         {"PYTHONPATH": str(ROOT)},
     )
     done = subprocess.run(command, cwd=tmp_path, env={**os.environ, **settings}, capture_output=True, text=True)
-    assert (done.returncode, "You: What is the weather in Paris?" in done.stdout) == (0, True), (
-        done.stdout + done.stderr
-    )
+    assert (done.returncode, "my name is Margaret." in done.stdout) == (0, True), done.stdout + done.stderr
     with wave.open(str(tmp_path / "answer.wav")) as answer:
         assert answer.getnframes() > 0
     assert len(example.read_text().splitlines()) <= 20
