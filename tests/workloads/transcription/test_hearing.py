@@ -90,6 +90,16 @@ def test_first_words_that_took_in_a_pause_are_moved_up_to_the_rest():
     assert tightened(long := [Word(0, 1.1, " Unfortunately,")]) == long
 
 
+@pytest.mark.parametrize(
+    ("text", "start"), [("That is", 22), ("much. That is", 22), ("very much That", 0.9), ("Yes. That", 0.9)]
+)
+def test_a_word_that_opens_a_phrase_goes_with_the_speech_after_a_pause_that_was_taken_out(text, start):
+    spans = SpeechSpan(0, 16_000, 0), SpeechSpan(32_000, 48_000, 20 * 16_000)
+    times = [(0.5, 0.9), (0.9, 2.05), (2.05, 2.3)][-len(text.split()) :]
+    words = [Word(*each, f" {word}") for each, word in zip(times, text.split(), strict=True)]
+    assert Passage(np.zeros(48_000, np.float32), 0, spans).placed(words)[-2].start == start
+
+
 def test_the_alignment_is_that_of_transformers():
     for tokens, positions in ((2, 9), (30, 200), (40, 25)):
         attention = torch.randn(5, tokens, positions).softmax(-1)

@@ -233,7 +233,7 @@ class Hearing:
         spaced = self.request.task == "translate" or self._code not in UNSPACED
         found = split_words(segment.tokens, self.vocabulary.decode, spaced)
         timed = tightened([Word(times[first + each.first], times[first + each.spoken], each.text) for each in found])
-        words = [Word(*self.passage.place(word.start, word.end), word.text) for word in timed]
+        words = self.passage.placed(timed)
         if not self.passage.spans:  # the segment's times stay Whisper's own
             yield replace(segment, words=tuple(words))
             return

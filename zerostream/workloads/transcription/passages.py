@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from zerostream.media.recordings import Samples
+from zerostream.media.subtitles import Word
 from zerostream.workloads.transcription.voice_activity import FRAME, SAMPLE_RATE, Endpointer, VoiceDetector
 
 WINDOW = 30 * SAMPLE_RATE
@@ -50,6 +51,19 @@ class Passage:
         span = max(self.spans, key=lambda span: min(high, span.end) - max(low, span.start))
         low, high = ((min(max(at, span.start), span.end) + span.shift) / SAMPLE_RATE for at in (low, high))
         return round(low, 2), round(high, 2)
+
+    def placed(self, words: Sequence[Word]) -> list[Word]:
+        """A segment's words at the recording's times.
+
+        A word's time begins where the last one's ends, so one that opens a phrase takes in the pause before it. If it
+        reaches the speech after that pause, it belongs there, however much it overlaps what came before.
+        """
+        found = []
+        for at, word in enumerate(words):
+            opens = word.text[-1:].isalnum() and at + 1 < len(words) and not (at and words[at - 1].text[-1:].isalnum())
+            reached = [span.start / SAMPLE_RATE for span in self.spans if opens and span.start < word.end * SAMPLE_RATE]
+            found.append(Word(*self.place(max([word.start, *reached]), word.end), word.text))
+        return found
 
     def speech_after(self, sample: int) -> float:
         """In seconds."""
