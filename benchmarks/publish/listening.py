@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from benchmarks.publish.results import percentiles, result, table
 
 
@@ -17,15 +19,26 @@ def transcription() -> str:
 
 
 def transcription_accuracy() -> str:
+    def excess(run: dict[str, Any]) -> str:
+        low, high = (100 * each for each in run["excess_interval"])
+        return f"{100 * run['excess_over_defaults']:+.1f} points ({low:+.1f} to {high:+.1f})"
+
     found = result("transcription_accuracy")
     rows = [
-        [row["engine"], f"{row['word_error_rate']:.1%}", row["stray_words"], f"{row['starts_near_truth']:.1%}"]
-        for row in found["rows"]
+        [
+            *(row["engine"], f"{row['word_error_rate']:.1%}", row["stray_words"], f"{row['starts_near_truth']:.1%}"),
+            f"{tuned['word_error_rate']:.1%}",
+        ]
+        for row, tuned in zip(found["rows"], found["tuning"]["rows"], strict=True)
     ]
-    shown = table(["", "Word error rate", "Words where nobody speaks", "Right words that start within 0.3 s"], rows)
-    about = f"{found['model']} in float32, on {found['seconds']:.0f} s with {found['words']:,} words, {found['date']}."
+    header = ["", "Word error rate", "Words where nobody speaks", "Right words that start within 0.3 s"]
     either = f"{found['starts_near_either']:.1%} start within 0.3 s of the truth or of faster-whisper's"
-    return f"{about}\n\n{shown}\n\nOf all our words, right or wrong, {either}."
+    return (
+        f"{found['model']} in float32, on {found['seconds']:.0f} s with {found['words']:,} words, {found['date']}.\n\n"
+        f"{table([*header, 'Word error rate, tuning'], rows)}\n\n"
+        f"Of all our words, right or wrong, {either}.\nOur error rate less that of its defaults is {excess(found)}, "
+        f"and on the tuning recording {excess(found['tuning'])}."
+    )
 
 
 def turns() -> str:
