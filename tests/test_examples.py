@@ -52,6 +52,7 @@ def test_a_diffusers_transformer_runs_its_repeated_blocks_compiled():
     assert float(said["Relative error"]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_trained_llama_answers_the_same_once_fused():
     model = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     output, said = run_example("fuse_text_model.py", "--pairs", "2", "--model", model)

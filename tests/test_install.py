@@ -29,7 +29,8 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_python_api_the_page_the_routes_and_a_call(source, tmp_path):
     from tests.calls import spoken
     from tests.frontends.http.running import Running

@@ -90,6 +90,7 @@ def test_a_new_conversation_before_the_first_token_stays_new(page, site, asked, 
     assert (asked[-1], part(page, "thread").text_content()) == (["New."], f"New.{reply}")
 
 
+@pytest.mark.slow
 def test_a_server_that_was_started_again_asks_for_its_key_and_the_conversation_goes_on(browser, site, line, asked):
     def sign_in():
         page.get_by_label("API key").fill("secret")

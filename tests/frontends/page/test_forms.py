@@ -122,10 +122,15 @@ def test_one_box_takes_any_document_previews_its_cast_and_gives_way_to_an_exampl
         page.locator("#speech-document").get_by_label("Clear").click()
         expect(part(page, "alert")).to_have_count(0)
 
-    attach("large.txt", bytes(26 * 2**20))
-    expect(part(page, "alert")).to_contain_text("the limit is 20 MB")
+    with open(tmp_path / "huge.txt", "wb") as huge:  # Gradio itself refuses it, in a toast
+        huge.truncate(301 * 2**20)
+    page.locator("#speech-document input[type=file]").set_input_files(huge.name)
+    expect(part(page, "alert")).to_contain_text("huge.txt")
     box(page, "Text").fill("Kept.")
     expect(part(page, "alert")).to_have_count(0)
+    attach("large.txt", bytes(26 * 2**20))
+    expect(part(page, "alert")).to_contain_text("the limit is 20 MB")
+    remove()
     attach("a.pdf", b"%PDF")
     expect(part(page, "alert")).to_contain_text("A .pdf file cannot be narrated")
     remove()

@@ -45,6 +45,7 @@ def choose(page, label, option):
     page.get_by_role("option", name=option).click()
 
 
+@pytest.mark.slow
 def test_every_input_outlasts_a_reload_and_a_receipt_puts_back_its_own(page):
     typed = {"Cast": "ANNA=serena", "Frame limit": "3", "number input for Pace": "1.5"}
     fill(box(page, "Text"), "Hello.\n\nANNA: Hi.")

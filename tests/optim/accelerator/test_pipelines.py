@@ -194,6 +194,7 @@ def test_an_autoencoders_decode_and_encode_are_accounted_for(device):
     assert "for Encoder" in tally.skipped["aoti"]
 
 
+@pytest.mark.slow
 def test_one_package_serves_every_length(device, tmp_path):
     model, paid = bert().to(device), []
     fast = optim.accelerate(model, "aoti", store=Store(tmp_path))

@@ -34,6 +34,7 @@ def held_bytes(device):
     return sum(held.untyped_storage().nbytes() for held in gc.get_objects() if type(held) is torch.Tensor)
 
 
+@pytest.mark.slow
 def test_400_blocks_keep_memory_level_and_set_nothing_more_up(video, runner, fast, device):
     marks, index = [], 0
     with Tally().active() as tally:
