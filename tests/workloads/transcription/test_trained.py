@@ -149,7 +149,7 @@ def test_a_comparison_scores_both_arms_when_it_has_the_true_words(whisper_tiny, 
     request = replace(whisper_tiny.request(DASHWOOD, "en", reference_text=DASHWOOD_WORDS), max_steps=48)
     whisper_tiny.load()
     with closing(Service({"transcription": whisper_tiny})) as service:
-        *_, report = service.start(Compare("transcription", request, NONE, Options(fusion=True), budget=90))
+        *_, report = service.start(Compare("transcription", request, NONE, Options(fusion=True), budget=50))
     assert [score.value for score in report.scores] == [0, 0]
     assert report.fidelity.kl < 1e-6
 

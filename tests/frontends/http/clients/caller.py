@@ -19,7 +19,7 @@ def pieces(name):
 
 def weather(city):
     GOT["cities"].append(city)
-    return "Sunny."
+    return "So Sunny."  # the history keeps whole words, and Pipecat says that it played only part of the answer
 
 
 async def until(condition):
@@ -35,6 +35,7 @@ async def three_turns(send, answered, pause=0):
             await send(piece)
         await until(heard)
         await asyncio.sleep(pause)
+    await asyncio.sleep(8)  # a client that plays the answer would else report it unheard, and the history would drop it
     for piece in pieces("recall"):
         await send(piece)
     await until(lambda: "Fine" in GOT["text"] and answered())
