@@ -11,7 +11,7 @@ from zerostream.core.events import Chunk, Ending, Step
 from zerostream.core.handle import Handle
 from zerostream.core.requests import Request
 from zerostream.core.workload import Workload
-from zerostream.serving import scheduler
+from zerostream.serving import scheduler, tasks
 from zerostream.serving.jobs import StreamJob
 from zerostream.serving.tasks import StreamTask, Terms
 
@@ -85,6 +85,31 @@ def test_without_the_limit_they_would_run_dry(monkeypatch):
     world = World(monkeypatch, lambda n: 0.002)
     world.serve([index / 25 for index in range(200)])
     assert world.underruns > 0
+
+
+class Mixed(World):
+    """The first session sounds after 1, 3, 5... steps. The others are silent until they end, as transcripts are."""
+
+    listener = None
+
+    def step(self, sessions, options):
+        (session,), self.now = sessions, self.now + 0.01
+        self.listener, session.made = self.listener or session, session.made + 1
+        events = [Step()]
+        if session is self.listener and session.made % 2:
+            frames = min(session.made, 2)
+            self.underruns += self.now > (session.dry_at or self.now)
+            session.dry_at = max(session.dry_at or 0, self.now) + frames * 0.08
+            events.append(Chunk(frames))
+        return [events + [Ending("end")] * (session.made == session.request.max_steps)]
+
+
+@pytest.mark.parametrize(("margin", "dry"), [(tasks.MARGIN, False), (0, True)])
+def test_a_listener_is_stepped_in_time_among_streams_that_are_all_due_at_once(monkeypatch, margin, dry):
+    monkeypatch.setattr(tasks, "MARGIN", margin)
+    world = Mixed(monkeypatch, None)
+    assert world.serve([0] * 6) == [None] * 6
+    assert bool(world.underruns) == dry
 
 
 def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):

@@ -167,8 +167,17 @@ def test_the_ways_of_a_crowded_batch_change_nothing(served, monkeypatch):
     requests = [fixed(served.request(), steps) for steps in (1, 4)]
     alone = [bits(served.among(request, options)) for request in requests]
     monkeypatch.setattr(speech_batch, "MAX_AWAITED_STREAMS", 0)
-    monkeypatch.setattr(speech_batch, "MAX_STREAMS_FOR_LONE_FRAME", 0)
+    monkeypatch.setattr(speech_batch, "PREBUFFER", {0: 3})
     assert [bits(served.among(request, options, 2)) for request in requests] == alone
+
+
+@pytest.mark.parametrize(("prebuffer", "first"), [(1, [1]), (3, [1, 2]), (7, [1, 2, 4]), (99, [1, 2, 4, 2])])
+def test_in_a_crowd_the_first_sound_waits_until_there_is_enough_of_it(monkeypatch, prebuffer, first):
+    monkeypatch.setattr(speech_batch, "PREBUFFER", {0: prebuffer, 1: 50})
+    served, options = Served(Speech, torch.device("cpu")), Options.parse("fusion")
+    session = served.engine.open(fixed(served.request(), 9), options)
+    steps = (served.engine.step([session], options)[0] for _ in range(20))
+    assert next(filter(None, ([e.steps for e in events if isinstance(e, Chunk)] for events in steps))) == first
 
 
 def test_padding_a_step_to_its_bucket_changes_nothing(served, monkeypatch):

@@ -27,6 +27,8 @@ SETUP_MESSAGES = {
 }
 HORIZON = 3.0
 """Seconds. Listeners who are nearer than this to running dry come first. All other jobs take turns."""
+MARGIN = 0.12
+"""Seconds. A chunk takes several steps, so a listener is due this long before running dry."""
 SHARE = 0.2
 """Of the GPU's time, what a job that is no stream is sure of, however many listeners are running dry."""
 READING_SECONDS = 0.05
@@ -176,7 +178,7 @@ class StreamTask(Task):
 
     job: StreamJob
     deadline = 0.0
-    """When its listener runs dry. Those who already have take turns, so a slow stream starves no other."""
+    """Shortly before its listener runs dry. Those who already have take turns, so a slow stream starves no other."""
 
     def __init__(self, job: StreamJob, runner: Runner, handle: Handle, terms: Terms) -> None:
         super().__init__(job, runner, handle, terms)
@@ -220,7 +222,9 @@ class StreamTask(Task):
 
     def mark(self, start: float, end: float) -> None:
         soonest = end + (self.run.session.slack if self.run else 0)
-        self.stepped, self.deadline = end, min(max(self._dry_at, soonest), end + HORIZON)
+        playing = self.runner.workload.step_seconds and self.delivered and self._dry_at > soonest
+        due = self._dry_at - MARGIN if playing else max(self._dry_at, soonest)
+        self.stepped, self.deadline = end, min(due, end + HORIZON)
         self.refresh()
 
     def refresh(self) -> None:

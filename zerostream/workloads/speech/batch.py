@@ -34,8 +34,9 @@ TEXT_BLOCK = 256
 """Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
 MAX_AWAITED_STREAMS = 32
 """With up to this many streams the host has time to wait for the talker, so that newcomers can catch the next step."""
-MAX_STREAMS_FOR_LONE_FRAME = 64
-"""With more, a lone first frame might run out before the next chunk comes, so it is sent together with that."""
+PREBUFFER = {0: 1, 64: 3, 256: 7}
+"""Among more than so many streams, the frames that a stream's first sound waits for, so that they outlast a step's
+jitter until the next chunk comes."""
 
 
 class Tables:
@@ -232,7 +233,8 @@ class SpeechBatch(Batch[BatchedSpeech]):
             self._read_firsts()
             if traced is not None and drawn[0].script.made > len(traced):
                 traced.append((codes[0], first_logits[0][:1], rest_logits[0][0]))
-        self.vocoder.collect(wait=not step, crowded=len(sessions) > MAX_STREAMS_FOR_LONE_FRAME)
+        prebuffer = max(frames for streams, frames in PREBUFFER.items() if len(sessions) > streams)
+        self.vocoder.collect(wait=not step, prebuffer=prebuffer)
 
     def leave(self, session: BatchedSpeech) -> None:
         super().leave(session)

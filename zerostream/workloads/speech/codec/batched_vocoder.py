@@ -39,6 +39,7 @@ class Track:
     def __init__(self, session: BatchedSession, vocoder: BatchedVocoder, reference: np.ndarray | None) -> None:
         self.session: BatchedSession | None = session
         self.held: list[AudioChunk] = []
+        self.playing = False
         self.codes = [] if reference is None else list(reference)
         with vocoder.aside():
             self.state: Tensor | None = vocoder.codec.new_state()
@@ -46,8 +47,8 @@ class Track:
             (min(MAX_FRAMES, left), None) for left in range(len(self.codes), 0, -MAX_FRAMES)
         )
         """The sizes of the chunks that are next. Their frames are in `codes`, or will be after one more step."""
-        self.frames = self.age = self.decoding = self._cut = 0
-        """Frames added, frames sent to the codec, and chunks that are still there."""
+        self.frames = self.age = self.decoding = self.sounded = self._cut = 0
+        """Frames added, frames sent to the codec, chunks that are still there, and frames that have become sound."""
         self.anchor: list[np.ndarray] = []
         self.anchored = 0
         """So many of the first frames are kept in `anchor`."""
@@ -59,7 +60,7 @@ class Track:
     def release(self) -> None:
         if self.session:
             self.session.events += self.held
-        self.held = []
+        self.held, self.playing = [], self.playing or bool(self.held)
 
     def add(self, frame: np.ndarray) -> None:
         self.codes.append(frame)
@@ -103,8 +104,11 @@ class BatchedVocoder:
             if sum(track.due[0][0] for track in left) < MAX_FRAMES // 2:  # they can share the next step's call
                 break
 
-    def collect(self, wait: bool, crowded: bool) -> None:
-        """Hand over the chunks that are done. Short ones are waited for, as their listeners have little in hand."""
+    def collect(self, wait: bool, prebuffer: int) -> None:
+        """Hand over the chunks that are done, once their stream has `prebuffer` frames of sound in all.
+
+        Short ones are waited for, as their listeners have little in hand.
+        """
         running = self._running
         while running and (wait or len(running) > CALLS or running[0][2] is None or running[0][2].query()):
             (chunks, readback, _), wait = running.popleft(), False
@@ -116,7 +120,8 @@ class BatchedVocoder:
                     continue
                 if np.isfinite(heard).all():
                     track.held.append(AudioChunk(len(codes), heard.clip(-1, 1), codes, seeded=self.seeded, **labels))
-                    if not (crowded and len(codes) == len(track.held) == 1):
+                    track.sounded += len(codes)
+                    if track.sounded >= prebuffer or track.playing:
                         track.release()
                 else:
                     track.session.end(RunError(NOT_FINITE))
