@@ -225,6 +225,30 @@ def chained_attend_prompt(
     tl.store(out + at, (mixed / total[:, None]).to(out.dtype.element_ty), rows < tokens)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def chained_rotate_into(
+    out, x, rotary, tokens, stride,
+    N: tl.constexpr, SIZE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):
+    zero = wait_for_producer(CHAINED)
+    group, lane = (tl.program_id(1) + zero).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    inside = (token < tokens) & (lane < N)
+    cos, sin = tl.split(tl.reshape(tl.load(rotary + zero + lane, lane < N, 0.0), (1, BLOCK // 2, 2)))
+    wide = tl.load(x + (group * tokens + token) * N + lane, inside, 0.0).to(tl.float32)
+    a, b = tl.split(tl.reshape(wide, (BLOCK_T, BLOCK // 2, 2)))
+    wide = tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (BLOCK_T, BLOCK))
+    tl.store(out + group * stride + token * SIZE + lane, wide.to(out.dtype.element_ty), inside)
+
+
+def rotate_into(out: Tensor, x: Tensor, rotary: Tensor) -> None:
+    groups, tokens, n = x.shape
+    launch(
+        chained_rotate_into, (-(-tokens // 64), groups), out, x, rotary, tokens, out.stride(0),
+        N=n, SIZE=out.stride(1), BLOCK_T=64, BLOCK=power_of_two(n),
+    )
+
+
 def attend_prompt(q: Tensor, text: Tensor, rows: Tensor) -> Tensor:
     (_, heads, length, size), out, exact = text.shape, torch.empty_like(q), q.dtype == torch.float32
     block = 32 if exact else 64

@@ -101,6 +101,11 @@ def attend_prompt(q: Tensor, text: Tensor, rows: Tensor) -> Tensor:
     return (scores.softmax(-1) @ text[1].float()).transpose(0, 1).flatten(1).to(q.dtype)
 
 
+def rotate_into(out: Tensor, x: Tensor, rotary: Tensor) -> None:
+    """Turn every token of `x` [groups, tokens, n] by the one `rotary` [n / 2, 2]. `out` may be a slice of a cache."""
+    out.copy_(rotate(x, rotary[None]))
+
+
 @renamed(turns="rotary")
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     """Rotate adjacent pairs of `x` [..., tokens, size] by `rotary` [tokens, size / 2, (cos, sin)], in float32."""

@@ -57,6 +57,8 @@ def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
     for rows in (0, 5, 32, 79, 80):
         text, length = random(2, heads, 80, size), torch.tensor([rows], device=like.device)
         found[f"prompt of {rows}"] = (run.attend_prompt(random(70, width), text, length),)
+    found["turned"] = (cache := random(heads, 4, 70, size),)
+    run.rotate_into(cache[:, 1, :, :12], random(heads, 70, 12), random(6, 2, dtype=torch.float32))
     keys, values = random(heads, 4 * tokens, size), random(heads, 4 * tokens, size)
     rotary = random(tokens, size // 2, 2, dtype=torch.float32)
     queries = run.split_heads(product(3 * width), random(width), random(width), 1e-6, rotary, keys, values)
@@ -97,7 +99,7 @@ def test_full_size_kernels_compile_and_touch_no_output_before_their_wait(archite
 
     monkeypatch.setattr(dit, "launch", launch)
     exercise(dit, torch.empty(0, dtype=torch.bfloat16), True, heads=12, size=128, wide=8960)
-    assert len(built) == 8
+    assert len(built) == 9
     assert all(built.values())
 
 

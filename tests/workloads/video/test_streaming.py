@@ -99,8 +99,8 @@ def test_after_a_failure_mid_stream_the_next_stream_works_and_memory_is_level(vi
     before, held = pictures(runner, request, fast), held_bytes(device)
     advance = window.advance
 
-    def poisoned():
-        advance()
+    def poisoned(fused):
+        advance(fused)
         if window.block == 5:
             window.slots.fill_(torch.nan)
 

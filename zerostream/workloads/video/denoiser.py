@@ -10,7 +10,7 @@ from torch import Tensor
 from optim import Graphed, Options, Store
 from optim.cache import Cache
 from zerostream.workloads.video.config import SIGMAS
-from zerostream.workloads.video.fused import variants
+from zerostream.workloads.video.fused import FusedLayers, variants
 from zerostream.workloads.video.memory import Forms
 from zerostream.workloads.video.model import VideoNetwork
 from zerostream.workloads.video.window import Window
@@ -65,6 +65,7 @@ class Denoiser:
     def __init__(self, context: Conditioning, model: VideoNetwork, graphs: bool) -> None:
         window = context.window
         self.window, self.times = window, context.times
+        self._fused = isinstance(model.denoiser.layers, FusedLayers)
         denoisers_text, writers_text = context.texts
 
         def denoise(latent: Tensor, time: Tensor, rotary: Tensor) -> Tensor:
@@ -83,4 +84,4 @@ class Denoiser:
         """Run the clean pass on a finished block, and move the window on."""
         write = self._write if self.window.full else self._write.step
         write(latent, self.window.rotary)
-        self.window.advance()
+        self.window.advance(self._fused)

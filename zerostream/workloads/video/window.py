@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from optim.kernels.dit.reference import rotate
+from optim import kernels
+from optim.kernels.dit import reference
 from zerostream.workloads.video.config import BLOCK_LATENTS, WINDOW_BLOCKS, VideoConfig
 
 CURRENT, SINK = 0, 1
@@ -28,10 +29,10 @@ class Window:
             10_000 ** -(torch.arange(pairs, dtype=torch.float64, device=like.device) / pairs)
             for pairs in (config.head_size // 2 - 2 * space, space, space)
         ]
-        self._sink_in_time = self.slots[0, :, :, SINK, :, : 2 * len(self._frequencies[0])]
+        self._sink_in_time = self.slots[0].flatten(0, 1)[:, SINK, :, : 2 * len(self._frequencies[0])]
         self.prompt_rows = torch.full((1,), config.text_tokens, device=like.device)
         """The prompt's length. The rows after it are padding, and all alike."""
-        self._clean_sink = self._sink_in_time.clone()
+        self._clean_sink = self._sink_in_time.clone(memory_format=torch.contiguous_format)
         self.move_to(0)
 
     @property
@@ -45,16 +46,16 @@ class Window:
 
     turns = property(lambda self: self.rotary, doc="Its released name.")
 
-    def advance(self) -> None:
+    def advance(self, fused: bool = False) -> None:
         """Keep the current block's K/V, in place of the oldest recent block's, and go on to the next."""
         slot = SINK + 1 + (self.block - 1) % (WINDOW_BLOCKS - 2) if self.block else SINK
         words = self.slots.view(torch.int64)  # a strided copy goes element by element
         words[:, :, :, slot] = words[:, :, :, CURRENT]
         if slot == SINK:
             self._clean_sink.copy_(self._sink_in_time)
-        self.move_to(self.block + 1)
+        self.move_to(self.block + 1, fused)
 
-    def move_to(self, block: int) -> None:
+    def move_to(self, block: int, fused: bool = False) -> None:
         """Make `block` the current one. At 0 nothing older is visible, so that starts a new scene."""
         self.block, grid, angles = block, self.config.grid, []
         for axis, frequencies in enumerate(self._frequencies):
@@ -63,7 +64,8 @@ class Window:
             angles.append((places.view(-1, *[1] * (3 - axis)) * frequencies).expand(*grid, -1))
         self.rotary = _rotary(torch.cat(angles, -1).flatten(0, 2))
         if (shift := (block + 1) * BLOCK_LATENTS - self.span) > 0:
-            self._sink_in_time.copy_(rotate(self._clean_sink, _rotary(shift * self._frequencies[0][None])))
+            run = kernels.for_tensor(self.slots, "dit") if fused else reference
+            run.rotate_into(self._sink_in_time, self._clean_sink, _rotary(shift * self._frequencies[0]))
 
     def fill_with_noise(self, generator: torch.Generator) -> None:
         """A full window at once, for timing. Zeros would flatter: a GPU multiplies them on less power."""
