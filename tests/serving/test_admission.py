@@ -112,6 +112,25 @@ def test_a_listener_is_stepped_in_time_among_streams_that_are_all_due_at_once(mo
     assert bool(world.underruns) == dry
 
 
+class Writer(Mixed):
+    """The first session writes a token at each step."""
+
+    step_seconds = None
+
+    def step(self, sessions, options):
+        (session,), self.now = sessions, self.now + 0.005
+        self.listener, session.made = self.listener or session, session.made + 1
+        if session is self.listener and session.made == 10:
+            self.tenth_at = self.now
+        return [[Step(), *[Chunk(1)] * (session is self.listener), *[Ending("end")] * (session.made == 40)]]
+
+
+def test_a_replys_first_words_keep_their_turns_so_that_speech_is_not_left_waiting_for_them(monkeypatch):
+    world = Writer(monkeypatch, None)
+    world.serve([0] * 3)
+    assert world.tenth_at <= 10 * 3 * 0.005 + 1e-9
+
+
 def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):
     world = World(monkeypatch, lambda n: 0.5)
     assert world.serve(range(12)) == [None] * 12

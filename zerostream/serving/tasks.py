@@ -33,6 +33,8 @@ SHARE = 0.2
 """Of the GPU's time, what a job that is no stream is sure of, however many listeners are running dry."""
 READING_SECONDS = 0.05
 """How long a step's output lasts, where it is not played."""
+READING_MARGIN = 1.0
+"""Seconds of such output that are all due at once: a model that reads it, as speech does, is some words behind."""
 
 
 @dataclass(frozen=True)
@@ -222,8 +224,12 @@ class StreamTask(Task):
 
     def mark(self, start: float, end: float) -> None:
         soonest = end + (self.run.session.slack if self.run else 0)
-        playing = self.runner.workload.step_seconds and self.delivered and self._dry_at > soonest
-        due = self._dry_at - MARGIN if playing else max(self._dry_at, soonest)
+        if not self.runner.workload.step_seconds:
+            due = max(self._dry_at - READING_MARGIN, soonest)
+        elif self.delivered and self._dry_at > soonest:
+            due = self._dry_at - MARGIN
+        else:
+            due = soonest
         self.stepped, self.deadline = end, min(due, end + HORIZON)
         self.refresh()
 
