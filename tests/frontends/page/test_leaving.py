@@ -67,11 +67,12 @@ def test_a_stream_cancelled_just_before_its_first_message_stops(site, client, mo
     try:
         job = client.submit(LONG, api_name="/speech_stream")
         eventually(lambda: ready.is_set() and job.communicator.event_id)
-        job.cancel()
-        eventually(lambda: not any(site.app._queue.active_jobs))
-        cancelled.set()
+        (cancelling := threading.Thread(target=job.cancel)).start()  # whose reply may wait for the held thread
         eventually(lambda: not site.service.running, 30)
+        cancelled.set()
+        cancelling.join()
     finally:
+        cancelled.set()
         gc.enable()
 
 

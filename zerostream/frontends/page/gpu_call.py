@@ -94,8 +94,13 @@ def caller_left() -> Callable[[], bool]:
     """For the present endpoint. Gradio itself acts on a cancelled call or a dropped connection only after a yield."""
     blocks, event_id = LocalContext.blocks.get(None), LocalContext.event_id.get(None)
     if blocks and event_id:
-        running = blocks._queue
-        return lambda: not any(e._id == event_id and e.alive for batch in running.active_jobs for e in batch or ())
+        queue = blocks._queue
+        # From anyio 4.17 on, a task that is cancelled stays among the active ones until its thread has returned.
+        tasks = [task for task in list(queue._asyncio_tasks) if task.get_name().endswith(event_id)]
+        return lambda: (
+            any(task.cancelling() for task in tasks)
+            or not any(e._id == event_id and e.alive for batch in queue.active_jobs for e in batch or ())
+        )
     if request := getattr(LocalContext.request.get(None), "request", None):  # a plain POST, which is not queued
         loop = from_thread.run_sync(asyncio.get_running_loop)
         return lambda: loop.is_closed() or asyncio.run_coroutine_threadsafe(request.is_disconnected(), loop).result()
