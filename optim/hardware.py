@@ -57,6 +57,14 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that a program may have. Off a GPU, that of the smallest card."""
+    if device.type != "cuda":
+        return 99 * 1024
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
 def kernel_obstacle(device: torch.device) -> str | None:
     """Off the GPU the kernels' torch references run, and need nothing."""
     if device.type != "cuda":

@@ -10,7 +10,6 @@ which is faster up to 64 rows, needs a second copy.
 
 from __future__ import annotations
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -18,12 +17,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from optim.hardware import shared_bytes
 from optim.kernels.batched import ScaledRows
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 PROGRAMS = 128
 """K is split until one tile of rows keeps about this many multiprocessors busy."""
 MAX_SPLITS = 8
+WIDENED_ROWS = 1024
+"""From so many rows on, 8-bit weights are widened once beforehand, and not by every tile. The bits are the same."""
 
 # Four weights become BF16 by moving their bits, as the GPU's own conversions are slower.
 # An int8 is 128 plus its low seven bits, less 128, or less 256 if its sign is set.
@@ -53,6 +55,13 @@ def prefetch(Lines):
 def to_bfloat16(weight):
     assembly: tl.constexpr = FROM_INT8 if weight.dtype == tl.int8 else FROM_E4M3
     return tl.inline_asm_elementwise(assembly, "=r,=r,r", [weight.to(tl.int8, bitcast=True)], tl.bfloat16, True, 4)
+
+
+@triton.jit
+def chained_widen(Weight, Y, count, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    weight = to_bfloat16(tl.load(Weight + at, at < count))
+    tl.store(Y + wait_for_producer(CHAINED) + at, weight, at < count)
 
 
 @triton.jit
@@ -89,7 +98,8 @@ def product(Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLOCK_
 def chained_matmul(
     X, RowScale, Weight, Scale, Bias, Y, count, folds, n, k, span, width,
     SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, FOLDED: tl.constexpr, EVEN: tl.constexpr,
-    PTX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    PTX: tl.constexpr, JUST_WIDENED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     # The weights are the left operand: the matrix units want 64 rows of that one, and can take it from registers.
     tile, split = tl.program_id(1), tl.program_id(2)
@@ -105,7 +115,10 @@ def chained_matmul(
     scale = tl.load(Scale + columns)[:, None] if SCALED else 1.0
     bias = tl.load(Bias + columns, split == 0, 0.0).to(tl.float32)[:, None] if BIASED else 0.0
 
-    rows = wait_for_producer(CHAINED) + tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    ready = wait_for_producer(CHAINED)
+    if JUST_WIDENED:
+        Weights += ready
+    rows = ready + tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     read = tl.minimum(rows, count - 1)[None, :]
     Inputs = X + read * k + split * span
     row_scale = tl.load(RowScale + read) if X.dtype.element_ty == tl.float8e4nv else 1.0
@@ -199,6 +212,8 @@ def tile(rows: int, splits: int, x: Tensor, weight: Tensor) -> Tile:
         return Tile(least, 64, 128, 4, 6 if count <= 2 else 4)
     if rows % 256 == 0 and waves(256, 128) >= 3:
         return Tile(256, 128, 64, 8, 4)
+    if rows >= WIDENED_ROWS and weight.element_size() == 2:
+        return Tile(128, 128, 64, 8, 5, True)
     if rows > 64 and rows != 192:
         deep, count = waves(128, 64) <= 1 and span >= 1024, waves(128, 64) / splits
         return Tile(128, 64, 128 if deep else 64, 4, 4, count % 2 == 0 or (count >= 1.5 and span <= 1024))
@@ -213,6 +228,8 @@ def matmul(
 ) -> Tensor:
     x, row_scale, dtype = x if isinstance(x, ScaledRows) else (x, x, x.dtype)
     rows, (outputs, inputs), narrow = len(x), weight.shape, x.element_size() == 1
+    if widen := rows >= WIDENED_ROWS and weight.element_size() == 1 and x.dtype == torch.bfloat16:
+        weight = widened(weight)
     splits = splits_of(outputs, inputs, PROGRAMS >> narrow) if parts else 1
     block, span = tile(rows, splits, x, weight), inputs // splits
     if parts and (splits > 1 or not narrow):
@@ -226,19 +243,17 @@ def matmul(
         x, row_scale, weight, *(x if part is None else part for part in (scale, bias)), y,
         rows, folds, outputs, inputs, span, y.stride(0),
         SCALED=scale is not None, BIASED=bias is not None, GATED=gated, FOLDED=folds > 1, EVEN=span % block.inputs == 0,
-        PTX=x.is_cuda, BLOCK_M=block.rows, BLOCK_N=block.outputs, BLOCK_K=block.inputs,
+        PTX=x.is_cuda, JUST_WIDENED=widen, BLOCK_M=block.rows, BLOCK_N=block.outputs, BLOCK_K=block.inputs,
         num_warps=block.warps, num_stages=min(block.stages, shared_bytes(x.device) // stage),
         enable_fp_fusion=False,  # or the compiler might contract a product and a sum under one tile and not another
     )
     return y
 
 
-@cache
-def shared_bytes(device: torch.device) -> int:
-    """The shared memory that a program may have. Off a GPU, that of the smallest card."""
-    if device.type != "cuda":
-        return 99 * 1024
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+def widened(weight: Tensor) -> Tensor:
+    y, count = torch.empty_like(weight, dtype=torch.bfloat16), weight.numel()
+    launch(chained_widen, (-(-count // 4096),), weight, y, count, BLOCK=4096)
+    return y
 
 
 def _scaled_like(x: Tensor, dtype: torch.dtype) -> ScaledRows:

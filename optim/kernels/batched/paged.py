@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optim.kernels.batched import MAX_SPANS, Page, Reads
 from optim.kernels.batched.attention import rotary_heads
-from optim.kernels.batched.matmul import sum_parts
+from optim.kernels.batched.matmul import prefetch, sum_parts
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 
 STEP_WARPS = 2
@@ -49,7 +49,7 @@ def chained_attend_steps(
     QKV, QNorm, KNorm, Cos, Sin, Y, Shares, Parts, Totals, Arrivals, layer,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, D: tl.constexpr, SPLITS: tl.constexpr,
     EPS: tl.constexpr, SPANS: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * D
@@ -64,9 +64,16 @@ def chained_attend_steps(
     way = tl.load(Share + 4, cache_modifier=".cg").to(tl.int32)
     ways = tl.load(Share + 5, cache_modifier=".cg").to(tl.int32)
     cos, sin = load_angles(Cos, Sin, position, channels, D)
+    offset = layer * 2 * VALUES + group * PAGE * D
+    if PREFETCH and ways > 0:  # its first four pages, a line at a time
+        early = tl.minimum(way * reach + tl.arange(0, 4)[:, None], position // PAGE)
+        Early = tl.load(Table + early).to(tl.pointer_type(dtype)) + offset
+        Early += tl.minimum(tl.arange(0, PAGE * BLOCK_D // 64)[None, :] * 64, PAGE * D - 1)
+        prefetch(Early)
+        prefetch(Early + VALUES)
 
     ready = wait_for_producer(CHAINED)
-    row, Table, offset = row + ready, Table + ready, layer * 2 * VALUES + group * PAGE * D
+    row, Table = row + ready, Table + ready
     if ways > 0:
         Row, pages, members = QKV + row * SPLITS * WIDTH, position // PAGE + 1, tl.arange(0, BLOCK_G)[:, None]
         Queries, inside = Row + (group * GROUP + members) * D, (members < GROUP) & (channels < D)
@@ -198,7 +205,7 @@ def attend_pages(
         chained_attend_steps, (page.kv_heads, len(shares)),
         *tensors, shares, parts, parts.new_empty(parts.shape[:3]), arrivals, layer,
         **shape, **rotary, SPANS=MAX_SPANS, BLOCK_G=power_of_two(group), BLOCK_H=max(16, power_of_two(group)),
-        num_warps=STEP_WARPS, num_stages=2 + (rows <= 32) if narrow else 1,
+        PREFETCH=qkv.is_cuda and rows <= 16, num_warps=STEP_WARPS, num_stages=2 + (rows <= 32) if narrow else 1,
     )
     if len(tiles):
         grid = (heads + page.kv_heads, page.positions // 16, len(tiles))

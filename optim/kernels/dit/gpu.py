@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from optim.kernels.dit.gelu_linear import gelu_linear as gelu_linear
 from optim.kernels.dit.reference import Product, Rows
 from optim.kernels.launch import launch, power_of_two, wait_for_producer
 from optim.moved import renamed
@@ -105,7 +106,8 @@ def chained_add(
 def chained_add_norm(
     x, raw, scale, bias, gate, gain, shift, total, out, out_scale, run,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, EPS: tl.constexpr, GATE_STRIDE: tl.constexpr, STRIDE: tl.constexpr,
-    ADD: tl.constexpr, SCALED: tl.constexpr, GATED: tl.constexpr, QUANTISE: tl.constexpr, CHAINED: tl.constexpr,
+    ADD: tl.constexpr, SCALED: tl.constexpr, GATED: tl.constexpr, QUANTISE: tl.constexpr, BY_LENGTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     zero = wait_for_producer(CHAINED)
     row, at = (tl.program_id(0) + zero).to(tl.int64), tl.arange(0, BLOCK) + zero
@@ -121,7 +123,9 @@ def chained_add_norm(
     centred = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
     normed = rms_normed(centred, gain + own * STRIDE, at, WIDTH, EPS)
     normed += tl.load(shift + own * STRIDE + at, inside, 0.0).to(tl.float32)
-    store_row(out, out_scale, row, at, normed, WIDTH, QUANTISE)
+    if QUANTISE and BY_LENGTH:
+        normed *= inverse_scale(out_scale, row, tl.sqrt(tl.sum(normed * normed)))
+    store_row(out, out_scale, row, at, normed, WIDTH, QUANTISE and not BY_LENGTH)
 
 
 @triton.jit
@@ -282,7 +286,8 @@ def add(x: Tensor, delta: Product, gate: Tensor | None) -> Tensor:
 
 
 def add_norm(
-    x: Tensor, delta: Product | None, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float, quantise: bool
+    x: Tensor, delta: Product | None, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float, quantise: bool,
+    by_length: bool = False,
 ) -> tuple[Tensor, Rows]:
     tokens, width = x.shape[0], int(x.shape[1])
     total, rows = x if delta is None else torch.empty_like(x), _new_rows(x, tokens, width, quantise)
@@ -292,6 +297,7 @@ def add_norm(
         WIDTH=width, BLOCK=power_of_two(width), EPS=eps, ADD=delta is not None,
         GATE_STRIDE=width * (gate is not None and gate.ndim > 1), STRIDE=width * (gain.ndim > 1),
         SCALED=delta is not None and delta.scale is not None, GATED=gate is not None, QUANTISE=quantise,
+        BY_LENGTH=by_length,
     )
     return total, rows
 

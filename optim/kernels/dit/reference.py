@@ -15,6 +15,8 @@ from torch import Tensor
 from optim.moved import renamed
 
 E4M3_MAX = 448.0
+GELU_LINEAR_SHARED_BYTES = 180 * 1024
+"""`gelu_linear` is faster than cuBLAS and `activate` only with a tile that needs this much shared memory."""
 
 Rows = tuple[Tensor, ...]
 """A linear's input: `(values,)`, or `(E4M3 values, a scale for each row)`."""
@@ -40,15 +42,40 @@ def add(x: Tensor, delta: Product, gate: Tensor | None) -> Tensor:
 
 
 def add_norm(
-    x: Tensor, delta: Product | None, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float, quantise: bool
+    x: Tensor,
+    delta: Product | None,
+    gate: Tensor | None,
+    gain: Tensor,
+    shift: Tensor,
+    eps: float,
+    quantise: bool,
+    by_length: bool = False,
 ) -> tuple[Tensor, Rows]:
-    """The residual `x + gate * delta`, and its LayerNorm times `gain` plus `shift`."""
+    """The residual `x + gate * delta`, and its LayerNorm times `gain` plus `shift`.
+
+    `by_length` scales a row so that its Euclidean length, and not its largest value, is the most that E4M3 holds.
+    """
     if delta is not None:
         x = add(x, delta, gate)
     if gain.ndim == 1:
-        return x, _rows(F.layer_norm(x.float(), gain.shape, gain.float(), shift.float(), eps), x.dtype, quantise)
+        return x, _rows(
+            F.layer_norm(x.float(), gain.shape, gain.float(), shift.float(), eps), x.dtype, quantise, by_length
+        )
     normed = F.layer_norm(x.float(), gain.shape[1:], eps=eps)
-    return x, _rows(normed * _spread(gain, x) + _spread(shift, x), x.dtype, quantise)
+    return x, _rows(normed * _spread(gain, x) + _spread(shift, x), x.dtype, quantise, by_length)
+
+
+def gelu_linear(rows: Rows, weight: Tensor, scale: Tensor, bias: Tensor, bounds: Tensor) -> Rows:
+    """An FP8 linear and its GELU, quantised, for `rows` that were scaled by length.
+
+    A tile of the product cannot know its row's largest value, so the scale comes from a bound: the input's length times
+    that of the longest weight row, plus the largest bias. `bounds` has those two. Being floating point, E4M3 loses
+    nothing to a scale that is a few hundred times too large.
+    """
+    values, row_scale = rows
+    wide = F.gelu(values.float() @ weight.float().T * scale * row_scale[:, None] + bias.float(), approximate="tanh")
+    out_scale = row_scale * bounds[0] + bounds[1] / E4M3_MAX
+    return (wide / out_scale[:, None]).clamp_max(E4M3_MAX).to(torch.float8_e4m3fn), out_scale
 
 
 def rms_norm(product: Product, weight: Tensor, eps: float) -> Tensor:
@@ -128,8 +155,8 @@ def _spread(modulation: Tensor, x: Tensor) -> Tensor:
     return modulation.float()[:, None].expand(runs, x.shape[0] // runs, -1).flatten(0, 1)
 
 
-def _rows(wide: Tensor, dtype: torch.dtype, quantise: bool) -> Rows:
+def _rows(wide: Tensor, dtype: torch.dtype, quantise: bool, by_length: bool = False) -> Rows:
     if not quantise:
         return (wide.to(dtype),)
-    scale = wide.abs().amax(-1).clamp_min(1e-20) / E4M3_MAX
+    scale = (wide.norm(dim=-1) if by_length else wide.abs().amax(-1)).clamp_min(1e-20) / E4M3_MAX
     return (wide / scale[:, None]).to(torch.float8_e4m3fn), scale

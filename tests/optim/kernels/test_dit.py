@@ -12,6 +12,7 @@ from tests.helpers import randomised, relative_error
 from tests.optim.kernels.harness import INTERPRETED, PLACES, TOLERANCE, build, interpreted
 
 pytest.importorskip("triton")
+from optim.kernels.dit import gelu_linear
 from optim.kernels.dit import gpu as dit
 
 
@@ -44,6 +45,13 @@ def exercise(run, like, fp8, heads=3, size=32, wide=200, tokens=5):
             random(tokens, width) + 2, delta, gate, random(width), random(width), 1e-6, fp8
         )
         found[f"{name} total"] = (total,)
+    if fp8:
+        norm = random(width), random(width), 1e-6, True, True
+        found["by length"] = run.add_norm(random(tokens, width), None, None, *norm)[1]
+        values, weight = ((20 * random(count, width)).to(torch.float8_e4m3fn) for count in (150, wide))
+        scales = random(150, dtype=torch.float32).exp(), random(1, dtype=torch.float32).abs()[0] / (400 * width**0.5)
+        bounds = torch.tensor([0.3, 4], device=like.device) * scales[1] * (400 * width**0.5)
+        found["gelu linear"] = run.gelu_linear((values, scales[0]), weight, scales[1], 0.1 * random(wide), bounds)
     found["ahead"] = run.activate(product(wide), True, fp8, 9 * random(tokens, width))
     for runs in (1, tokens):
         gate, gain, shift = (random(runs, width, dtype=torch.float32) for _ in range(3))
@@ -97,10 +105,26 @@ def test_full_size_kernels_compile_and_touch_no_output_before_their_wait(archite
         assert "st.global" not in compiled.asm["ptx"].split("griddepcontrol.wait")[0]
         built[kernel.fn.__name__] = compiled.asm["cubin"]
 
-    monkeypatch.setattr(dit, "launch", launch)
+    for module in (dit, gelu_linear):
+        monkeypatch.setattr(module, "launch", launch)
     exercise(dit, torch.empty(0, dtype=torch.bfloat16), True, heads=12, size=128, wide=8960)
-    assert len(built) == 9
+    assert len(built) == 10
     assert all(built.values())
+
+
+@pytest.mark.parametrize("outlier", [1, 30, 1000])
+def test_a_scale_from_a_bound_loses_no_more_than_one_from_the_largest_value(outlier):
+    """Trained models have a few channels, and a few weight rows, that are far larger than the rest."""
+    linear, x, gain = nn.Linear(1536, 512), torch.randn(40, 1536), torch.ones(1536)
+    gain[:3] *= outlier
+    linear.weight.data[:2] *= 10
+    up, norm = W8A8Linear(linear), (x, None, None, gain, 0.1 * torch.randn(1536), 1e-6)
+    exact = F.gelu(linear(*reference.add_norm(*norm, False)[1]), approximate="tanh")[:, 2:]
+    bounds = torch.stack((up.widened().norm(dim=1).max(), up.bias.abs().max()))
+    bounded = reference.gelu_linear(reference.add_norm(*norm, True, True)[1], up.stored, up.scale, up.bias, bounds)
+    usual = reference.activate(up.product(reference.add_norm(*norm, True)[1]), gelu=True, quantise=True)
+    errors = [relative_error((values.float() * scale[:, None])[:, 2:], exact) for values, scale in (bounded, usual)]
+    assert errors[0] < 1.15 * errors[1]
 
 
 def test_attention_merged_from_shares_equals_attention_over_all_the_keys():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from optim import Store, Variants, aoti, hardware, int8
 from optim.clone import clone
 from optim.fusion.verify import verify
-from optim.kernels.dit.reference import Product, Rows
+from optim.kernels.dit.reference import GELU_LINEAR_SHARED_BYTES, Product, Rows
 from optim.measure import tally
 from optim.moved import renamed
 from optim.quantisation.w8a8 import W8A8Linear, row_kernels, w8a8
@@ -93,6 +94,16 @@ class FusedBefore(_Rewritten):
 class FusedAfter(_Rewritten):
     """Ends with the next layer's first norm, so that the last residual add has a kernel to share."""
 
+    bounds: Tensor | None
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__(original)
+        up, device, bounds = self.parts["up"], hardware.device_of(original), None
+        roomy = device.type != "cuda" or hardware.shared_bytes(device) >= GELU_LINEAR_SHARED_BYTES
+        if isinstance(up, W8A8Linear) and roomy and up.in_features % 32 == 0:
+            bounds = torch.stack((up.widened().norm(dim=1).max(), up.bias.detach().float().abs().max()))
+        self.register_buffer("bounds", bounds)
+
     @renamed(shares="kv_splits")
     def forward(
         self,
@@ -116,8 +127,15 @@ class FusedAfter(_Rewritten):
         delta = _product(
             parts["cross_out"], run.activate(Product(attended), quantise=True) if quantise else (attended,)
         )
-        x, rows = run.add_norm(x, delta, None, modulation[MLP_GAIN], modulation[MLP_SHIFT], EPS, quantise)
-        delta = _product(parts["down"], run.activate(_product(parts["up"], rows), gelu=True, quantise=quantise))
+        up: Any = parts["up"]
+        bounded = self.bounds is not None
+        x, rows = run.add_norm(x, delta, None, modulation[MLP_GAIN], modulation[MLP_SHIFT], EPS, quantise, bounded)
+        if bounded:
+            tally.count("fp8")
+            rows = run.gelu_linear(rows, up.stored, up.scale, up.bias, self.bounds)
+        else:
+            rows = run.activate(_product(up, rows), gelu=True, quantise=quantise)
+        delta = _product(parts["down"], rows)
         x, rows = run.add_norm(x, delta, modulation[MLP_GATE], following[GAIN], following[SHIFT], EPS, quantise)
         return x, *rows
 
