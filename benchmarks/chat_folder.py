@@ -1,5 +1,7 @@
 """Write a seeded chat model as a Qwen3 checkpoint, with a tokenizer that has a token for each word.
 
+It states how to sample, so that no server falls back on defaults of its own.
+
 python -m benchmarks.chat_folder seeded-8b FOLDER
 """
 
@@ -39,6 +41,8 @@ def write(name: str, folder: Path) -> None:
         )
     }
     save_file(tensors, folder / "model.safetensors", {"format": "pt", "weights": "seeded"})
+    sampling = {name: getattr(config.sampling, name) for name in ("temperature", "top_k", "top_p")}
+    transformers.GenerationConfig(do_sample=True, eos_token_id=2, **sampling).save_pretrained(folder)
     transformers.AutoConfig.for_model(
         "qwen3",
         architectures=["Qwen3ForCausalLM"],
