@@ -69,7 +69,8 @@ def conversation() -> str:
     found, keys = result("conversation"), ("from_decision_ms", "from_speech_ms", "after_interruption_ms")
     rows = [
         [
-            *(row["use"], row["calls"], row["turns"]),
+            f"{row['use']}, on {row['date']}" if "date" in row else row["use"],
+            *(row["calls"], row["turns"]),
             *(percentiles(row[key]) for key in keys),
             row["ran_dry"],
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from benchmarks.chat import SCENES
 from benchmarks.load import describe
 from benchmarks.publish.results import result, table, throughput
 from benchmarks.race import UNITS
@@ -38,13 +39,30 @@ def _first(row: dict[str, Any]) -> str:
     return tables.duration(row["first_ms"]) if row["first_ms"] else tables.ABSENT
 
 
+def _chat_beside_vllm() -> str:
+    found = {(row["model"], row["server"], row["scene"]): row for row in result("chat")["rows"]}
+
+    def cell(*key: str) -> str:
+        row = found[key]
+        return tables.duration(row["first_ms"][0]) if key[2].endswith(" 1 out") else f"{row['tokens_per_second']:,.0f}"
+
+    columns = {
+        "1.7B": ("seeded-1.7b", "zerostream"),
+        "vLLM, FP8": ("seeded-1.7b", "vLLM"),
+        "8B, `fp8_activations`": ("seeded-8b", "zerostream with fp8_activations"),
+        "vLLM, FP8 ": ("seeded-8b", "vLLM"),
+    }
+    rows = [[scene.label, *(cell(*column, scene.label) for column in columns.values())] for scene in SCENES.values()]
+    return table(["Chat over HTTP: tokens a second, or the wait for the first", *map(str.strip, columns)], rows)
+
+
 def headline() -> str:
     def best(peers: list[dict[str, Any]]) -> str:
         found = max(peers, key=lambda row: row["rate"], default=None)
         return f"{_rate(found)} ({found['engine']})" if found else "not measured"
 
     race = result("race")
-    raced, rows = _speech_and_text(race), []
+    raced, rows = [row for row in _speech_and_text(race) if row["workload"] == "speech"], []
     for ours in (row for row in raced if row["engine"] == "zerostream"):
         peers = [row for row in raced if _course(row) == _course(ours) and row is not ours]
         rows.append([_course(ours), _rate(ours), _first(ours), best(peers)])
@@ -54,13 +72,14 @@ def headline() -> str:
     many = [
         [describe(row), throughput(row), tables.duration(row["first_ms"][1]), row["underruns"]]
         for row in result("load")["rows"]
-        if (row["format"], row["clients"]) in ((None, 64), ("mp3", 128), ("pcm", 512))
+        if (row["format"], row["clients"]) in (("mp3", 128), ("pcm", 512))
     ]
     return "\n\n".join(
         [
             f"On an {race['device']}, warm, all on, decoding included, with full-size random weights:",
             table(["One stream", "zerostream", "First chunk", "Peer"], rows),
             table(["Many: 1.7B over HTTP", "A second", "First chunk p95", "Ran dry"], many),
+            _chat_beside_vllm(),
         ]
     )
 

@@ -6,7 +6,6 @@ from benchmarks.load import describe
 from benchmarks.load_chart import PUBLISHED
 from benchmarks.publish.results import percentiles, result, table, throughput
 from zerostream.compare import tables
-from zerostream.compare.recorded import FOLDER
 
 
 def under_load() -> str:
@@ -54,8 +53,6 @@ def soak() -> str:
 
 
 def soak_over_http() -> str:
-    if not (FOLDER / "soak_http.json").exists():
-        return "The waits have not been measured on a GPU. A test checks the replies on a CPU."
     found = result("soak_http")
     phases = [
         [name, _counted(found[key]["replies"]), " / ".join(map(str, found[key]["wait_ms"].values()))]

@@ -120,15 +120,15 @@ class Writer(Mixed):
     def step(self, sessions, options):
         (session,), self.now = sessions, self.now + 0.005
         self.listener, session.made = self.listener or session, session.made + 1
-        if session is self.listener and session.made == 10:
-            self.tenth_at = self.now
+        if session is self.listener and session.made == 6:
+            self.sixth_at = self.now
         return [[Step(), *[Chunk(1)] * (session is self.listener), *[Ending("end")] * (session.made == 40)]]
 
 
 def test_a_replys_first_words_keep_their_turns_so_that_speech_is_not_left_waiting_for_them(monkeypatch):
     world = Writer(monkeypatch, None)
     world.serve([0] * 3)
-    assert world.tenth_at <= 10 * 3 * 0.005 + 1e-9
+    assert world.sixth_at <= 6 * 3 * 0.005 + 1e-9
 
 
 def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):

@@ -33,7 +33,7 @@ SHARE = 0.2
 """Of the GPU's time, what a job that is no stream is sure of, however many listeners are running dry."""
 READING_SECONDS = 0.05
 """How long a step's output lasts, where it is not played."""
-READING_MARGIN = 1.0
+READING_MARGIN = 0.25
 """Seconds of such output that are all due at once: a model that reads it, as speech does, is some words behind."""
 
 

@@ -24,8 +24,6 @@ from optim.kernels.launch import launch, power_of_two, wait_for_producer
 PROGRAMS = 128
 """K is split until one tile of rows keeps about this many multiprocessors busy."""
 MAX_SPLITS = 8
-LEAD, LEAD_ROWS = 512, 16
-"""With up to so many rows, the first columns of 8-bit weights are widened while the kernel ahead is still running."""
 WIDENED_ROWS = 1024
 """From so many rows on, 8-bit weights are widened once beforehand, and not by every tile. The bits are the same."""
 
@@ -74,17 +72,11 @@ def sum_parts(Parts, inside, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
     return total
 
 
-@triton.jit
-def awaited(y):
-    # Using a sum makes the program wait for it. Otherwise Triton overwrites the registers that hold the widened
-    # weights while the matrix units may still be reading them, which now and then gives a NaN.
-    return tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
-
-
 # fmt: off
 @triton.jit
-def product(y, Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLOCK_K: tl.constexpr):
+def product(Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLOCK_K: tl.constexpr):
     WIDENED: tl.constexpr = Weights.dtype.element_ty != Inputs.dtype.element_ty
+    y = tl.zeros((Weights.shape[0], Inputs.shape[1]), tl.float32)
     for start in range(0, span, BLOCK_K):
         inner = start + tl.arange(0, BLOCK_K)
         if EVEN:
@@ -96,7 +88,9 @@ def product(y, Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLO
             weight = to_bfloat16(weight)
         y = tl.dot(weight.to(x.dtype), x, y, input_precision="ieee")
         if WIDENED and PTX:
-            y = awaited(y)
+            # Using the sum makes the loop wait for it. Otherwise Triton overwrites the registers that hold the widened
+            # weights while the matrix units may still be reading them, which now and then gives a NaN.
+            y = tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
     return y
 
 
@@ -104,7 +98,7 @@ def product(y, Weights, Inputs, span, EVEN: tl.constexpr, PTX: tl.constexpr, BLO
 def chained_matmul(
     X, RowScale, Weight, Scale, Bias, Y, count, folds, n, k, span, width,
     SCALED: tl.constexpr, BIASED: tl.constexpr, GATED: tl.constexpr, FOLDED: tl.constexpr, EVEN: tl.constexpr,
-    PTX: tl.constexpr, JUST_WIDENED: tl.constexpr, LEAD: tl.constexpr,
+    PTX: tl.constexpr, JUST_WIDENED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):
     # The weights are the left operand: the matrix units want 64 rows of that one, and can take it from registers.
@@ -117,11 +111,9 @@ def chained_matmul(
     if PTX:  # fetching more than two lines ahead, or the next product's weights, only loses time
         LINE: tl.constexpr = 1024 // Weight.dtype.element_ty.primitive_bitwidth
         if tl.program_id(0) == 0:
-            prefetch(Weights + tl.minimum(LEAD + tl.arange(0, 2) * LINE, span - 1)[None, :])
+            prefetch(Weights + tl.minimum(tl.arange(0, 2) * LINE, span - 1)[None, :])
     scale = tl.load(Scale + columns)[:, None] if SCALED else 1.0
     bias = tl.load(Bias + columns, split == 0, 0.0).to(tl.float32)[:, None] if BIASED else 0.0
-    if LEAD > 0:
-        lead = to_bfloat16(tl.load(Weights + tl.arange(0, LEAD)[None, :]))
 
     ready = wait_for_producer(CHAINED)
     if JUST_WIDENED:
@@ -130,13 +122,10 @@ def chained_matmul(
     read = tl.minimum(rows, count - 1)[None, :]
     Inputs = X + read * k + split * span
     row_scale = tl.load(RowScale + read) if X.dtype.element_ty == tl.float8e4nv else 1.0
-    nothing = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    y = awaited(tl.dot(lead, tl.load(Inputs + tl.arange(0, LEAD)[:, None]))) if LEAD > 0 else nothing
-    y = product(y, Weights + LEAD, Inputs + LEAD, span - LEAD, EVEN, PTX, BLOCK_K) * scale * row_scale + bias
+    y = product(Weights, Inputs, span, EVEN, PTX, BLOCK_K) * scale * row_scale + bias
     if FOLDED:
         for fold in range(1, folds):
-            part = product(nothing, Weights + fold * span, Inputs + fold * span, span, EVEN, PTX, BLOCK_K)
-            y += part * scale * row_scale
+            y += product(Weights + fold * span, Inputs + fold * span, span, EVEN, PTX, BLOCK_K) * scale * row_scale
     y = tl.trans(y)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N // 2, 2)))
@@ -239,8 +228,7 @@ def matmul(
 ) -> Tensor:
     x, row_scale, dtype = x if isinstance(x, ScaledRows) else (x, x, x.dtype)
     rows, (outputs, inputs), narrow = len(x), weight.shape, x.element_size() == 1
-    mixed = weight.element_size() == 1 and x.dtype == torch.bfloat16
-    if widen := mixed and rows >= WIDENED_ROWS:
+    if widen := rows >= WIDENED_ROWS and weight.element_size() == 1 and x.dtype == torch.bfloat16:
         weight = widened(weight)
     splits = splits_of(outputs, inputs, PROGRAMS >> narrow) if parts else 1
     block, span = tile(rows, splits, x, weight), inputs // splits
@@ -255,16 +243,11 @@ def matmul(
         x, row_scale, weight, *(x if part is None else part for part in (scale, bias)), y,
         rows, folds, outputs, inputs, span, y.stride(0),
         SCALED=scale is not None, BIASED=bias is not None, GATED=gated, FOLDED=folds > 1, EVEN=span % block.inputs == 0,
-        PTX=x.is_cuda, JUST_WIDENED=widen, LEAD=lead_of(outputs, span) if mixed and rows <= LEAD_ROWS else 0,
-        BLOCK_M=block.rows, BLOCK_N=block.outputs, BLOCK_K=block.inputs,
+        PTX=x.is_cuda, JUST_WIDENED=widen, BLOCK_M=block.rows, BLOCK_N=block.outputs, BLOCK_K=block.inputs,
         num_warps=block.warps, num_stages=min(block.stages, shared_bytes(x.device) // stage),
         enable_fp_fusion=False,  # or the compiler might contract a product and a sum under one tile and not another
     )
     return y
-
-
-def lead_of(outputs: int, span: int) -> int:
-    return min(LEAD, span & -span) if span % 256 == 0 else 0
 
 
 def widened(weight: Tensor) -> Tensor:
@@ -286,7 +269,7 @@ def add_norm(
         chained_add_norm_rows, (rows,), residual, residual if parts is None else parts, weight, total,
         *(y[:2] if isinstance(y, ScaledRows) else (y, y)), 0 if parts is None else parts.shape[1],
         K=width, SPLITS=0 if parts is None else splits_of(width, 0), EPS=eps, BLOCK_K=power_of_two(width),
-        num_warps=8, enable_fp_fusion=False,
+        num_warps=16, enable_fp_fusion=False,
     )
     return y, total
 

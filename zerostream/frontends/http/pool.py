@@ -25,6 +25,8 @@ from zerostream.serving.transport import HEADER_BYTES, framed, receive
 
 Work = Callable[..., Any]
 """A function of a module, whose first argument is its worker's state."""
+LARGE_BYTES = 8192
+"""Work with more input than this never takes a pool's last worker, so that a usual request does not wait behind it."""
 
 
 class PoolWorker:
@@ -134,32 +136,36 @@ class Pool:
         self._new_state, self._threads = new_state, [PoolWorker(new_state()) for _ in range(threads)]
         self._processes: list[PoolWorker] = []
         self._queued: deque[asyncio.Future[None]] = deque()
+        self._large = 0
 
     def fork(self, count: int, prepare: Work) -> None:
         """Call it before the web server starts: a fork would inherit its connections, and its threads' locks."""
         self._processes = [ForkedWorker(self._new_state(), prepare) for _ in range(count)]
 
     @property
+    def workers(self) -> list[PoolWorker]:
+        return [worker for worker in self._processes if worker.alive] or self._threads
+
+    @property
     def quietest(self) -> PoolWorker:
-        return min(
-            [worker for worker in self._processes if worker.alive] or self._threads, key=lambda worker: worker.users
-        )
+        return min(self.workers, key=lambda worker: worker.users)
 
     async def run(self, work: Work, *arguments: Any) -> Any:
         """On a worker that has nothing else to do. Cancelling this abandons the work, whether or not it has begun."""
-        while (worker := self.quietest).users:
+        large = len(pickle.dumps(arguments)) > LARGE_BYTES
+        while (worker := self.quietest).users or (large and self._large >= max(1, len(self.workers) - 1)):
             self._queued.append(turn := asyncio.get_running_loop().create_future())
             await turn
 
         def release(reply: asyncio.Future[Any]) -> None:
             _ = reply.cancelled() or reply.exception()  # which nobody else may be left to read
-            worker.users -= 1
+            worker.users, self._large = worker.users - 1, self._large - large
             while self._queued:
                 if not (turn := self._queued.popleft()).done():
                     turn.set_result(None)
 
         reply = worker.submit(work, *arguments)
-        worker.users += 1
+        worker.users, self._large = worker.users + 1, self._large + large
         reply.add_done_callback(release)
         try:
             return await asyncio.shield(reply)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -131,7 +131,7 @@ class Answer:
         self._deliver(AnswerText(text))
 
     async def _listen(self, speech: Handle) -> None:
-        async for event in speech:
+        async for event in _prebuffered(speech):
             if isinstance(event, Receipt):
                 self._receipts["speech"] = event
             elif isinstance(event, Delivery) and isinstance(chunk := event.chunk, AudioChunk) and self._message:
@@ -175,3 +175,13 @@ class Answer:
             forgotten_items=self.history.forgotten,
             receipts={**heard, **self._receipts},
         )
+
+
+async def _prebuffered(speech: Handle) -> AsyncIterator[Any]:
+    """A lone first frame waits for what follows it: with three models taking turns, it would often run out first."""
+    held = []
+    async for event in speech:
+        held.append(event)
+        if not (isinstance(event, Delivery) and event.steps == 1):
+            while held:
+                yield held.pop(0)
