@@ -97,13 +97,13 @@ def judged(whisper: Transcription, words: Words, truth: Words) -> dict[str, Any]
     }
 
 
-def measured(model: Any, recording: Path, content: programme.Programme) -> dict[str, Any]:
+def measured(model: Any, recording: Path, content: programme.Programme, modes: Sequence[str]) -> dict[str, Any]:
     recording.parent.mkdir(parents=True, exist_ok=True)
     if not recording.with_suffix(".json").exists():
         programme.build(recording, content)
     truth = json.loads(recording.with_suffix(".json").read_text())
     whisper, peer = model.workload, f"faster-whisper {version('faster-whisper')}"
-    found = {f"{peer}, {mode}": theirs(whisper, recording, mode) for mode in MODES}
+    found = {f"{peer}, {mode}": theirs(whisper, recording, mode) for mode in modes}
     stream = model.stream(recording, word_times=True, seed=0)
     ours = [(word.text, word.start, word.end) for chunk in stream if chunk.segment for word in chunk.segment.words]
     recording.with_name(f"{Path(whisper.model).name}.json").write_text(json.dumps(ours))
@@ -126,15 +126,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache" / "zerostream" / "accuracy")
+    parser.add_argument("--brief", action="store_true", help="only its defaults, and no tuning recording")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     model = zerostream.load("transcription", args.model, dtype="float32")
-    result = {
-        "model": args.model,
-        "date": date.today().isoformat(),
-        **measured(model, args.folder / "programme.wav", programme.TEST),
-        "tuning": measured(model, args.folder / "tuning" / "programme.wav", programme.TUNING),
-    }
+    modes = ["defaults"] if args.brief else list(MODES)
+    result: dict[str, Any] = {"model": args.model, "date": date.today().isoformat()}
+    result |= measured(model, args.folder / "programme.wav", programme.TEST, modes)
+    if not args.brief:
+        result |= {"tuning": measured(model, args.folder / "tuning" / "programme.wav", programme.TUNING, modes)}
     args.out.write_text(written := json.dumps(result, indent=1) + "\n")
     print(written)
 
