@@ -42,18 +42,18 @@ def _first(row: dict[str, Any]) -> str:
 def _chat_beside_vllm() -> str:
     found = {(row["model"], row["server"], row["scene"]): row for row in result("chat")["rows"]}
 
-    def cell(*key: str) -> str:
-        row = found[key]
-        return tables.duration(row["first_ms"][0]) if key[2].endswith(" 1 out") else f"{row['tokens_per_second']:,.0f}"
+    def cell(model: str, server: str, scene: str) -> str:
+        row = found[model, server, scene]
+        return tables.duration(row["first_ms"][0]) if scene.endswith(" 1 out") else f"{row['tokens_per_second']:,.0f}"
 
     columns = {
         "1.7B": ("seeded-1.7b", "zerostream"),
-        "vLLM, FP8": ("seeded-1.7b", "vLLM"),
-        "8B, `fp8_activations`": ("seeded-8b", "zerostream with fp8_activations"),
-        "vLLM, FP8 ": ("seeded-8b", "vLLM"),
+        "vLLM, 1.7B": ("seeded-1.7b", "vLLM"),
+        "8B, with fp8_activations": ("seeded-8b", "zerostream with fp8_activations"),
+        "vLLM, 8B": ("seeded-8b", "vLLM"),
     }
     rows = [[scene.label, *(cell(*column, scene.label) for column in columns.values())] for scene in SCENES.values()]
-    return table(["Chat over HTTP: tokens a second, or the wait for the first", *map(str.strip, columns)], rows)
+    return table(["Chat over HTTP, in FP8: tokens a second, or the wait for one", *columns], rows)
 
 
 def headline() -> str:
@@ -62,10 +62,12 @@ def headline() -> str:
         return f"{_rate(found)} ({found['engine']})" if found else "not measured"
 
     race = result("race")
-    raced, rows = [row for row in _speech_and_text(race) if row["workload"] == "speech"], []
+    raced, rows = _speech_and_text(race), []
     for ours in (row for row in raced if row["engine"] == "zerostream"):
         peers = [row for row in raced if _course(row) == _course(ours) and row is not ours]
-        rows.append([_course(ours), _rate(ours), _first(ours), best(peers)])
+        rows.append(
+            [_course(ours), _rate(ours), _first(ours), "vLLM, below" if ours["workload"] == "text" else best(peers)]
+        )
     video = next(row for row in result("video")["rows"] if row["engine"] == "zerostream, all on")
     rate, first = f"{video['frames_per_second']} {UNITS['video']}", tables.duration(video["first_frames_ms"])
     rows.append(["Video 1.3B", rate, first, best(_video_peers(race))])

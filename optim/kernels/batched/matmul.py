@@ -5,7 +5,8 @@ weight's shape alone, and the next kernel adds the parts. With many rows, one pr
 in the same order. Sizes are arguments, so that a cold worker compiles little.
 
 Weights are read in their stored order, by plain loads. TMA gains little for 8-bit ones, and packing them in pairs,
-which is faster up to 64 rows, needs a second copy.
+which is faster up to 64 rows, needs a second copy. A tile of two warps is a fifth faster for a few rows, but Triton
+then deals 8-bit columns out to the matrix instructions in another order, so a row's bits would depend on its company.
 """
 
 from __future__ import annotations
