@@ -18,11 +18,23 @@ def transcription() -> str:
     return f"{found['device']} and {found['cores']} CPU cores, {found['date']}.{alone}\n\n{windows}\n\n{files}"
 
 
-def transcription_accuracy() -> str:
-    def excess(run: dict[str, Any]) -> str:
-        low, high = (100 * each for each in run["excess_interval"])
-        return f"{100 * run['excess_over_defaults']:+.1f} points ({low:+.1f} to {high:+.1f})"
+def _excess(run: dict[str, Any]) -> str:
+    low, high = (100 * each for each in run["excess_interval"])
+    return f"{100 * run['excess_over_defaults']:+.1f} points ({low:+.1f} to {high:+.1f})"
 
+
+def accuracy_by_model() -> str:
+    rows = []
+    for found in (result(f"transcription_accuracy{size}") for size in ("_turbo", "_small")):
+        theirs, ours = found["rows"]
+        rates = (f"{row['word_error_rate']:.1%}" for row in (ours, theirs))
+        strays = f"{ours['stray_words']} and {theirs['stray_words']}"
+        rows.append([found["model"], *rates, _excess(found), strays, f"{found['starts_near_either']:.1%}"])
+    header = ["", "Our word error rate", "faster-whisper's", "Difference", "Words where nobody speaks"]
+    return table([*header, "Our words that start within 0.3 s of the truth or of its"], rows)
+
+
+def transcription_accuracy() -> str:
     found = result("transcription_accuracy")
     rows = [
         [
@@ -36,8 +48,8 @@ def transcription_accuracy() -> str:
     return (
         f"{found['model']} in float32, on {found['seconds']:.0f} s with {found['words']:,} words, {found['date']}.\n\n"
         f"{table([*header, 'Word error rate, tuning'], rows)}\n\n"
-        f"Of all our words, right or wrong, {either}.\nOur error rate less that of its defaults is {excess(found)}, "
-        f"and on the tuning recording {excess(found['tuning'])}."
+        f"Of all our words, right or wrong, {either}.\nOur error rate less that of its defaults is {_excess(found)}, "
+        f"and on the tuning recording {_excess(found['tuning'])}."
     )
 
 
@@ -89,4 +101,4 @@ def conversation() -> str:
     return f"{about}. Times are p50 / p95 in ms.\n\n{table(header, rows)}"
 
 
-SECTIONS = (transcription, transcription_accuracy, turns, conversation)
+SECTIONS = (transcription, accuracy_by_model, transcription_accuracy, turns, conversation)

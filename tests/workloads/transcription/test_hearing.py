@@ -59,6 +59,38 @@ def test_what_stays_doubtful_is_the_best_try_and_is_named(tiny):
     assert hear(tiny, [LOOP], retries=False)[1].details["doubtful"][0]["reason"] == "repeats itself"
 
 
+BARE = "the ferry left at dawn and the gulls rose from the quay as its horn sounded"
+MENDED = "The ferry left at dawn, and the gulls rose from the quay as its horn sounded."
+
+
+@pytest.mark.parametrize(
+    ("tries", "settings", "text"),
+    [
+        ([BARE, MENDED], {}, MENDED),
+        ([BARE, "The ferry left at dawn."], {}, BARE),
+        ([BARE, BARE.replace("quay", "key")], {}, BARE),
+        ([MENDED], {}, MENDED),
+        (["the ferry left at dawn"], {}, "the ferry left at dawn"),
+        *(([BARE], settings, BARE) for settings in ({"prompt": "no stops"}, {"retries": False}, {"language": "fr"})),
+    ],
+)
+def test_a_window_in_bare_lower_case_is_heard_again_after_a_punctuated_prompt(tiny, tries, settings, text):
+    words = sorted({word for each in tries for word in each.split()})
+    vocabulary = replace(tiny.vocabulary, decode=lambda tokens: "".join(f" {words[token]}" for token in tokens))
+    request = tiny.request(AUSTEN, **{"language": "en", "vad": False, **settings})
+    transcript, stamp = (
+        Transcript(replace(request, max_steps=999), vocabulary, 80, tiny.error_rate),
+        vocabulary.first_timestamp,
+    )
+    for number, (attempt, said) in enumerate(zip(transcript.next_hearing().attempts(None), tries, strict=True)):
+        assert (attempt.opening[0][0] == vocabulary.previous) == bool(number or "prompt" in settings)
+        for token in (vocabulary.languages["en"], stamp, *map(words.index, said.split()), stamp + 200, vocabulary.end):
+            attempt.take(token, -0.1, -5)
+    assert transcript.next_hearing() is None
+    details = transcript.events()[-1].details
+    assert (details["text"], details["windows"], details["retries"]) == (text, 1, len(tries) - 1)
+
+
 def test_unlikely_words_where_whisper_hears_no_speech_are_dropped(tiny):
     assert hear(tiny, [SILENCE])[1].details["text"] == ""
 

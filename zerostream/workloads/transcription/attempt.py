@@ -28,6 +28,7 @@ class Attempt:
     language: int | None = None
     no_speech: float | None = None
     over: bool = False
+    retry: bool = False
 
     @property
     def draws(self) -> int:

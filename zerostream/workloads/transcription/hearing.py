@@ -7,6 +7,7 @@ by the window's edge. That one is dropped, and the next window begins where the 
 from __future__ import annotations
 
 import hashlib
+import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -49,6 +50,8 @@ FEWEST_RECOVERED = 6
 """Tokens."""
 TELLING_SECONDS = 3.0
 """A language that was detected on less speech holds for that passage alone."""
+PUNCTUATED_PROMPT, FEWEST_UNPUNCTUATED = " The following is a transcript, in full sentences.", 12
+"""Whisper can lapse into the bare lower case of some of its training data. So many such words are heard again."""
 PAUSE_SECONDS = 2.0
 """A segment is divided where so long a pause was taken out of it."""
 
@@ -129,20 +132,10 @@ class Hearing:
             telling = self.passage.speech_after(0) >= TELLING_SECONDS and (probe.no_speech or 0) < NO_SPEECH
             self.language.code = next(code for code, token in vocabulary.languages.items() if token == probe.language)
             self.language.settled, self._code = telling or not self.passage.spans, self.language.code
-        opening = vocabulary.opening(str(self._code), request.prompt, request.task)
-        told = opening.index(vocabulary.start) + 1
-        parts, tried = [part for part in (opening[:told], opening[told:]) if part], list[Attempt]()
-        judged = request.retries and not request.fixed_length
+        judged, tried = request.retries and not request.fixed_length, list[Attempt]()
         temperatures = [round(request.temperature + number * WARMER, 6) for number in range(TRIES if judged else 1)]
         for number, temperature in enumerate(each for each in temperatures if each <= 1):
-            place = f"{request.seed} {self.passage.spans[:1]} {self._seek} {number}"
-            key = int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
-            limit = min(vocabulary.capacity - len(opening), self._room())
-            attempt = Attempt(window, parts, limit, vocabulary.end, self._seek, temperature, key, len(parts) > 1)
-            self.log.append(attempt)
-            tried.append(attempt)
-            yield attempt
-            attempt.window = None
+            tried.append(attempt := (yield from self._try(window, request.prompt, temperature, number)))
             if judged and (attempt.no_speech or 0) > NO_SPEECH and attempt.avg_logprob < LEAST_LOGPROB:
                 self._seek += WINDOW_FRAMES
                 self.log.append(Heard([], self._position()))
@@ -151,14 +144,38 @@ class Hearing:
                 break
         else:
             attempt = max(tried, key=lambda each: (self._doubt(each) != "repeats itself", each.avg_logprob))
-        if judged and not tried[-1].temperature:
+        may_prompt = judged and not request.prompt and (self._code == "en" or request.task == "translate")
+        if may_prompt and not self._doubt(attempt) and _unpunctuated(text := self._text(attempt)):
+            prompt = vocabulary.encode(PUNCTUATED_PROMPT)
+            tried.append((yield from self._try(window, prompt, attempt.temperature, len(tried))))
+            if not self._doubt(tried[-1]) and _punctuates(self._text(tried[-1]), text):
+                attempt = tried[-1]
+        if judged and attempt is tried[-1] and not attempt.temperature:
             attempt = yield from revised(attempt, self._closed(attempt.tokens), self.log.append)
-        start, segments = self._position(), self._accept(attempt, opening, align)
+        start, segments = self._position(), self._accept(attempt, align)
         if judged and self._recovers and self.passage.spans and request.task == "transcribe":
             segments = sorted([*segments, *(yield from self._recover(start, segments, align))], key=attrgetter("start"))
         if not request.keeps_words:
             segments = [replace(segment, words=()) for segment in segments]
         self.log.append(Heard(segments, self._position(), self._doubt(attempt)))
+
+    def _try(
+        self, window: AudioWindow, prompt: Sequence[int], temperature: float, number: int
+    ) -> Generator[Attempt, None, Attempt]:
+        request, vocabulary = self.request, self.vocabulary
+        opening = vocabulary.opening(str(self._code), prompt, request.task)
+        told = opening.index(vocabulary.start) + 1
+        parts = [part for part in (opening[:told], opening[told:]) if part]
+        place = f"{request.seed} {self.passage.spans[:1]} {self._seek} {number}"
+        key = int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
+        limit = min(vocabulary.capacity - len(opening), self._room())
+        attempt = Attempt(
+            window, parts, limit, vocabulary.end, self._seek, temperature, key, len(parts) > 1, retry=number > 0
+        )
+        self.log.append(attempt)
+        yield attempt
+        attempt.window = None
+        return attempt
 
     def _recover(
         self, start: float, segments: list[TranscriptSegment], align: Align
@@ -181,7 +198,7 @@ class Hearing:
                 found += sure
         return found
 
-    def _accept(self, attempt: Attempt, opening: list[int], align: Align) -> list[TranscriptSegment]:
+    def _accept(self, attempt: Attempt, align: Align) -> list[TranscriptSegment]:
         """Its whole segments. The next window is to begin after them."""
         tokens, seek = [token for token in attempt.tokens if token != attempt.end], self._seek
         bounds = self._closed(tokens)
@@ -199,6 +216,7 @@ class Hearing:
         wanted = (self.request.keeps_words or self.passage.spans) and not self.request.fixed_length
         if wanted and any(segment.text.strip() for segment in segments):
             positions = max(1, min(WINDOW_FRAMES, self._length // HOP - seek) // FRAMES_PER_TIMESTAMP)
+            opening = [token for part in attempt.opening for token in part]
             ends = align([*opening, *tokens], len(opening), positions)
             times = [(seek + end * FRAMES_PER_TIMESTAMP) / FRAMES_PER_SECOND for end in ends]
             said = [(each, first) for each, (first, _) in zip(segments, bounds, strict=True) if each.text.strip()]
@@ -268,8 +286,11 @@ class Hearing:
         return "is unlikely" if attempt.avg_logprob < LEAST_LOGPROB else None
 
     def _compression(self, attempt: Attempt) -> float:
-        text = self.vocabulary.decode([token for token in attempt.tokens if token < attempt.end]).strip().encode()
+        text = self._text(attempt).encode()
         return len(text) / len(zlib.compress(text))
+
+    def _text(self, attempt: Attempt) -> str:
+        return self.vocabulary.decode([token for token in attempt.tokens if token < attempt.end]).strip()
 
     def _frames(self, timestamp: int) -> int:
         return (timestamp - self.vocabulary.first_timestamp) * FRAMES_PER_TIMESTAMP
@@ -285,3 +306,14 @@ def _adds_to(segments: list[TranscriptSegment], neighbours: str) -> bool:
     text = "".join(segment.text for segment in segments).lower()
     shared = SequenceMatcher(None, text, neighbours.lower(), autojunk=False).find_longest_match().size
     return sum(len(segment.tokens) for segment in segments) >= FEWEST_RECOVERED and shared < len(text) / 2
+
+
+def _unpunctuated(text: str) -> bool:
+    return len(text.split()) >= FEWEST_UNPUNCTUATED and text.islower() and not set(text) & set(".,?!")
+
+
+def _punctuates(text: str, bare: str) -> bool:
+    """Not if its words are others, or fewer: after a prompt Whisper is likelier to pass over a sentence."""
+    before, after = (re.findall(r"[\w']+", each.lower()) for each in (bare, text))
+    kept = sum(block.size for block in SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks())
+    return not _unpunctuated(text) and kept >= 0.85 * len(before)

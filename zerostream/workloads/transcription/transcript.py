@@ -157,8 +157,7 @@ class Transcript:
     def _count(self, attempt: Attempt) -> Iterator[Event]:
         while self._counted < len(attempt.tokens) and self.steps < self.request.max_steps:
             if not (self._counted or isinstance(attempt, Rival)):
-                retry = attempt.temperature > self.request.temperature
-                self.windows, self.retries = self.windows + (not retry), self.retries + retry
+                self.windows, self.retries = self.windows + (not attempt.retry), self.retries + attempt.retry
             self._counted, self.steps, self._untold = self._counted + 1, self.steps + 1, self._untold + 1
             yield STEP
             if (self.steps - 1) % self.stride == 0:
