@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from benchmarks.publish.results import percentiles, result, table
+from benchmarks.publish.results import dated, percentiles, result, table
 
 
 def transcription() -> str:
@@ -81,8 +81,7 @@ def conversation() -> str:
     found, keys = result("conversation"), ("from_decision_ms", "from_speech_ms", "after_interruption_ms")
     rows = [
         [
-            f"{row['use']}, on {row['date']}" if "date" in row else row["use"],
-            *(row["calls"], row["turns"]),
+            *(dated(row, "use"), row["calls"], row["turns"]),
             *(percentiles(row[key]) for key in keys),
             row["ran_dry"],
         ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.chat import SCENES
 from benchmarks.load import describe
-from benchmarks.publish.results import result, table, throughput
+from benchmarks.publish.results import dated, result, table, throughput
 from benchmarks.race import UNITS
 from zerostream.compare import tables
 from zerostream.workloads.video.config import SIZES
@@ -20,10 +20,6 @@ def _course(row: dict[str, Any]) -> str:
 def _speech_and_text(race: dict[str, Any]) -> list[dict[str, Any]]:
     """Video has a table of its own, so that its rate stands once."""
     return sorted((row for row in race["rows"] if row["workload"] != "video"), key=_course)
-
-
-def _engine(row: dict[str, Any]) -> str:
-    return f"{row['engine']}, on {row['date']}" if "date" in row else str(row["engine"])
 
 
 def _video_peers(race: dict[str, Any]) -> list[dict[str, Any]]:
@@ -90,7 +86,7 @@ def race() -> str:
     found = result("race")
     rows = [
         [
-            *(_course(row), _engine(row), _rate(row), _first(row), f"{row['memory_gb']:.1f} GB"),
+            *(_course(row), dated(row, "engine"), _rate(row), _first(row), f"{row['memory_gb']:.1f} GB"),
             f"{row['rate'] / row['floor']:.0%} of {row['floor']:,.0f}" if "floor" in row else "",
         ]
         for row in _speech_and_text(found)
@@ -109,7 +105,7 @@ def video() -> str:
     keys = ("size", "decoder", "frames_per_second", "first_frames_ms", "gpu_memory_gb")
     rows = [[row["engine"], *(row[key] for key in keys)] for row in found["rows"]]
     rows += [
-        [_engine(row), SIZES[0], tables.ABSENT, round(row["rate"], 1), tables.ABSENT, row["memory_gb"]]
+        [dated(row, "engine"), SIZES[0], tables.ABSENT, round(row["rate"], 1), tables.ABSENT, row["memory_gb"]]
         for row in _video_peers(result("race"))
     ]
     header = ["", "Size", "Decoder", "Frames a second", "First frames, ms", "Memory, GB"]

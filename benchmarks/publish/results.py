@@ -18,6 +18,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return tables.markdown_table(tables.Table("", header, [[str(cell) for cell in row] for row in rows]))
 
 
+def dated(row: dict[str, Any], key: str) -> str:
+    """A row that was kept from another run says from when."""
+    return f"{row[key]}, on {row['date']}" if "date" in row else str(row[key])
+
+
 def throughput(row: dict[str, Any]) -> str:
     return f"{row['throughput']:,.0f} {'s of audio' if row['workload'] == 'speech' else 'tokens'}"
 

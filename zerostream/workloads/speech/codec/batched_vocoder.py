@@ -47,8 +47,8 @@ class Track:
             (min(MAX_FRAMES, left), None) for left in range(len(self.codes), 0, -MAX_FRAMES)
         )
         """The sizes of the chunks that are next. Their frames are in `codes`, or will be after one more step."""
-        self.frames = self.age = self.decoding = self.sounded = self._cut = 0
-        """Frames added, frames sent to the codec, chunks that are still there, and frames that have become sound."""
+        self.frames = self.age = self.decoding = self._cut = 0
+        """Frames added, frames sent to the codec, and chunks that are still there."""
         self.anchor: list[np.ndarray] = []
         self.anchored = 0
         """So many of the first frames are kept in `anchor`."""
@@ -120,8 +120,7 @@ class BatchedVocoder:
                     continue
                 if np.isfinite(heard).all():
                     track.held.append(AudioChunk(len(codes), heard.clip(-1, 1), codes, seeded=self.seeded, **labels))
-                    track.sounded += len(codes)
-                    if track.sounded >= prebuffer or track.playing:
+                    if track.playing or sum(chunk.steps for chunk in track.held) >= prebuffer:
                         track.release()
                 else:
                     track.session.end(RunError(NOT_FINITE))
