@@ -1,6 +1,7 @@
 """Who is admitted and who is stepped, with an engine whose steps take a known time on a simulated clock."""
 
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from zerostream.core.errors import Overloaded
 from zerostream.core.events import Chunk, Ending, Step
 from zerostream.core.handle import Handle
 from zerostream.core.requests import Request
+from zerostream.core.state import Priority
 from zerostream.core.workload import Workload
 from zerostream.serving import scheduler, tasks
 from zerostream.serving.jobs import StreamJob
@@ -53,14 +55,18 @@ class World(Workload, Engine):
     def close(self, session):
         self.opened -= 1
 
-    def serve(self, arrivals, queue=None, steps=40):
+    def serve(self, arrivals, queue=None, steps=40, promised=(), prebuffer=0):
+        """Each request's seed is its number. The `promised` are due as they come, and have the `prebuffer`."""
         arrivals = list(arrivals)
         while arrivals or self.scheduler.active or self.scheduler.queued:
             while arrivals and arrivals[0] <= self.now:
-                arrivals.pop(0)
+                request, terms = Request(seed=len(self.handles), max_steps=steps), Terms(1000, queue)
+                at = arrivals.pop(0)
+                if request.seed in promised:
+                    request = replace(request, prebuffer=prebuffer)
+                    terms = replace(terms, priority=Priority.PROMISED, deadline=at)
                 self.handles.append(Handle())
-                job = StreamJob("world", Request(seed=0, max_steps=steps), NONE)
-                self.scheduler.add(StreamTask(job, self.runner, self.handles[-1], Terms(1000, queue)))
+                self.scheduler.add(StreamTask(StreamJob("world", request, NONE), self.runner, self.handles[-1], terms))
             if not self.scheduler._turn():
                 self.now += 0.001
         return [handle.error for handle in self.handles]
@@ -104,11 +110,12 @@ class Mixed(World):
         return [events + [Ending("end")] * (session.made == session.request.max_steps)]
 
 
+@pytest.mark.parametrize("promised", [(), range(6)], ids=["requests", "calls"])
 @pytest.mark.parametrize(("margin", "dry"), [(tasks.MARGIN, False), (0, True)])
-def test_a_listener_is_stepped_in_time_among_streams_that_are_all_due_at_once(monkeypatch, margin, dry):
+def test_a_listener_is_stepped_in_time_among_streams_that_are_all_due_at_once(monkeypatch, margin, dry, promised):
     monkeypatch.setattr(tasks, "MARGIN", margin)
     world = Mixed(monkeypatch, None)
-    assert world.serve([0] * 6) == [None] * 6
+    assert world.serve([0] * 6, promised=promised) == [None] * 6
     assert bool(world.underruns) == dry
 
 
@@ -129,6 +136,32 @@ def test_a_replys_first_words_keep_their_turns_so_that_speech_is_not_left_waitin
     world = Writer(monkeypatch, None)
     world.serve([0] * 3)
     assert world.sixth_at <= 6 * 3 * 0.005 + 1e-9
+
+
+class Turns(World):
+    """Each step takes 2 ms and writes a token. `order` has whose step each was."""
+
+    step_seconds = None
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch, lambda n: 0.002)
+        self.order = []
+
+    def step(self, sessions, options):
+        self.order.append(sessions[0].request.seed)
+        return super().step(sessions, options)
+
+
+def test_the_turns_of_calls_are_finished_oldest_first_and_before_other_new_streams(monkeypatch):
+    world = Turns(monkeypatch)
+    world.serve([0.001, 0.002, 0.003], steps=16, promised={0, 1}, prebuffer=17)
+    assert world.order == [0] * 16 + [1] * 16 + [2] * 16
+
+
+def test_a_long_turn_of_a_call_starves_nobody(monkeypatch):
+    world = Turns(monkeypatch)
+    world.serve([0.001, 0.002], steps=500, promised={0}, prebuffer=501)
+    assert world.order.index(1) * 0.002 < 0.1
 
 
 def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from optim import Options
+from optim import Options, Tally
 from optim.batching import plan
 from optim.batching.buckets import bucket
 from tests.helpers import NONE, fixed, run, runner_for, snr_db
 from zerostream.core.errors import Overloaded, RunError
-from zerostream.core.events import Chunk, Ending
+from zerostream.core.events import Chunk, Delivery, Ending
 from zerostream.core.parameters import END, OPEN
+from zerostream.serving.runner import Run
 from zerostream.workloads import batch
 from zerostream.workloads.speech import Speech
 from zerostream.workloads.speech import batch as speech_batch
@@ -171,13 +172,15 @@ def test_the_ways_of_a_crowded_batch_change_nothing(served, monkeypatch):
     assert [bits(served.among(request, options, 2)) for request in requests] == alone
 
 
+@pytest.mark.parametrize("asked", [False, True], ids=["in a crowd", "by request"])
 @pytest.mark.parametrize(("prebuffer", "first"), [(1, [1]), (3, [1, 2]), (7, [1, 2, 4]), (99, [1, 2, 4, 2])])
-def test_in_a_crowd_the_first_sound_waits_until_there_is_enough_of_it(monkeypatch, prebuffer, first):
-    monkeypatch.setattr(speech_batch, "PREBUFFER", {0: prebuffer, 1: 50})
-    served, options = Served(Speech, torch.device("cpu")), Options.parse("fusion")
-    session = served.engine.open(fixed(served.request(), 9), options)
-    steps = (served.engine.step([session], options)[0] for _ in range(20))
-    assert next(filter(None, ([e.steps for e in events if isinstance(e, Chunk)] for events in steps))) == first
+def test_the_first_sound_waits_until_there_is_enough_of_it(monkeypatch, asked, prebuffer, first):
+    monkeypatch.setattr(speech_batch, "PREBUFFER", {0: 0 if asked else prebuffer, 1: 50})
+    served = Served(Speech, torch.device("cpu"))
+    request = replace(fixed(served.request(), 9), prebuffer=prebuffer * asked)
+    served.runner.open(record := Run(Tally(), request=request, options=Options.parse("fusion")))
+    steps = (served.runner.step([record])[0] for _ in range(20))
+    assert next(filter(None, ([e.chunk.steps for e in events if isinstance(e, Delivery)] for events in steps))) == first
 
 
 def test_padding_a_step_to_its_bucket_changes_nothing(served, monkeypatch):

@@ -43,6 +43,8 @@ class Session:
     """It is not stepped before this time of `time.perf_counter`. A session sets it to keep to a pace."""
     slack = 0.0
     """Seconds. Listeners who are nearer than this to running dry go before it."""
+    prebuffer = 0
+    """As a request's, where the load calls for more."""
     crowded = False
     """Other jobs share the GPU, so a step should not queue work far ahead."""
 

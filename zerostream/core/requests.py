@@ -31,6 +31,8 @@ class Request:
     """The kernels that the caller asked for: `single` or `batched`, or `auto`, which leaves it to the front end."""
     shared: bool = False
     """The front end expects callers to share the GPU, so `auto` means the batched path wherever that can run."""
+    prebuffer: int = 0
+    """Its first chunks are held until they make up this many steps, or it ends."""
 
 
 def check_size(text: str, what: str, limit: int) -> None:

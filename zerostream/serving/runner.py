@@ -74,6 +74,8 @@ class Run:
     session: Session = field(init=False)
     path: dict[str, str] = field(default_factory=dict)
     """For the receipt, where the engine has two."""
+    held: list[Chunk] = field(default_factory=list)
+    """Its first chunks, while they are short of its prebuffer."""
     held_bytes: int | None = None
     """What the GPU held at the start, if the run's peak is being watched."""
 
@@ -98,6 +100,16 @@ class Run:
     @property
     def alone(self) -> bool:
         return self.clock.timing or not self.clock.crowded
+
+    def prebuffered(self, events: list[Event]) -> list[Event]:
+        """What may be delivered of a step's events, before any chunk has been."""
+        chunks = [*self.held, *(event for event in events if isinstance(event, Chunk))]
+        enough = sum(chunk.steps for chunk in chunks) >= max(self.request.prebuffer, self.session.prebuffer)
+        if enough or any(isinstance(event, Ending | Exception) for event in events):
+            events, self.held = [*self.held, *events], []
+            return events
+        self.held = chunks
+        return [event for event in events if not isinstance(event, Chunk)]
 
 
 class Runner:
@@ -147,7 +159,10 @@ class Runner:
         for run in runs:
             run.session.crowded = not run.alone
         happened = runs[0].engine.step([run.session for run in runs], runs[0].options)
-        return [[self._record(run, event) for event in events] for run, events in zip(runs, happened, strict=True)]
+        return [
+            [self._record(run, event) for event in (events if run.arrivals else run.prebuffered(events))]
+            for run, events in zip(runs, happened, strict=True)
+        ]
 
     def close(self, run: Run) -> None:
         run.engine.close(run.session)

@@ -27,7 +27,10 @@ SETUP_MESSAGES = {
 }
 HORIZON = 3.0
 """Seconds. Listeners who are nearer than this to running dry come first. All other jobs take turns."""
-MARGIN = 0.12
+OVERDUE = 0.08
+"""Seconds. A promised stream keeps its deadline until it delivers, but never counts as more overdue than this. So the
+turns of calls go oldest first and before other new streams, and starve nobody."""
+MARGIN = 0.12 + OVERDUE
 """Seconds. A chunk takes several steps, so a listener is due this long before running dry."""
 SHARE = 0.2
 """Of the GPU's time, what a job that is no stream is sure of, however many listeners are running dry."""
@@ -223,7 +226,8 @@ class StreamTask(Task):
             meter.made += steps * group[0]._step_seconds
 
     def mark(self, start: float, end: float) -> None:
-        soonest = end + (self.run.session.slack if self.run else 0)
+        soonest = max(self.terms.deadline, end - OVERDUE) if self.terms.priority is Priority.PROMISED else end
+        soonest += self.run.session.slack if self.run else 0
         if not self.runner.workload.step_seconds:
             due = max(self._dry_at - READING_MARGIN, soonest)
         elif self.delivered and self._dry_at > soonest:

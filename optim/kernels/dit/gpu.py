@@ -55,6 +55,13 @@ def rotated(wide, cos, sin, BLOCK: tl.constexpr):
     return tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (BLOCK,))
 
 
+@triton.jit
+def rotated_rows(wide, cos_sin, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    cos, sin = tl.split(tl.reshape(cos_sin, (1, BLOCK // 2, 2)))
+    a, b = tl.split(tl.reshape(wide, (ROWS, BLOCK // 2, 2)))
+    return tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (ROWS, BLOCK))
+
+
 # fmt: off
 @triton.jit
 def chained_activate(
@@ -175,9 +182,7 @@ def chained_place_heads(
     elif NORMED > 0:
         wide *= tl.rsqrt(tl.sum(wide * wide) / NORMED + EPS) * tl.load(weight + at, inside, 0.0).to(tl.float32)
     if ROTATE:
-        cos, sin = tl.split(tl.reshape(tl.load(rotary + token * SIZE + lane, lane < SIZE, 0.0), (1, BLOCK_S // 2, 2)))
-        a, b = tl.split(tl.reshape(wide, (BLOCK_H, BLOCK_S // 2, 2)))
-        wide = tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (BLOCK_H, BLOCK_S))
+        wide = rotated_rows(wide, tl.load(rotary + token * SIZE + lane, lane < SIZE, 0.0), BLOCK_H, BLOCK_S)
     slot = (row // tokens * length + token).to(tl.int64)
     tl.store(out + slot * (HEADS * SIZE) + at, wide.to(out.dtype.element_ty), inside)
 
@@ -238,10 +243,8 @@ def chained_rotate_into(
     group, lane = (tl.program_id(1) + zero).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     inside = (token < tokens) & (lane < N)
-    cos, sin = tl.split(tl.reshape(tl.load(rotary + zero + lane, lane < N, 0.0), (1, BLOCK // 2, 2)))
     wide = tl.load(x + (group * tokens + token) * N + lane, inside, 0.0).to(tl.float32)
-    a, b = tl.split(tl.reshape(wide, (BLOCK_T, BLOCK // 2, 2)))
-    wide = tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), (BLOCK_T, BLOCK))
+    wide = rotated_rows(wide, tl.load(rotary + zero + lane, lane < N, 0.0), BLOCK_T, BLOCK)
     tl.store(out + group * stride + token * SIZE + lane, wide.to(out.dtype.element_ty), inside)
 
 

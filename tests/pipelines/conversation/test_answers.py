@@ -1,6 +1,5 @@
 """Answers, interruptions, the history, and a call's place among others."""
 
-import asyncio
 import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +13,9 @@ from tests.calls import STORY, WEATHER, spoken
 from tests.helpers import eventually
 from tests.pipelines.conversation.conftest import DEAF, QUICK, SPEECH, TEXT, of, settled, until
 from zerostream import Overloaded, RequestError
-from zerostream.core.events import Chunk, Delivery
 from zerostream.frontends.python_calls import ConversationModel
 from zerostream.pipelines.conversation import history, pipeline
 from zerostream.pipelines.conversation import messages as m
-from zerostream.pipelines.conversation.answer import _prebuffered
 from zerostream.pipelines.conversation.history import History, as_messages
 from zerostream.serving.service import Service
 from zerostream.workloads.text import Text
@@ -45,23 +42,6 @@ def test_an_answer_sounds_as_its_plain_text_does_through_the_python_api(assistan
         for chunks in ([e.chunk for e in of(events, m.AnswerSound)], alone)
     )
     assert np.array_equal(found, expected)
-
-
-@pytest.mark.parametrize(
-    ("made", "passed"), [([1, 3, 7], [2, 2, 3, 4]), ([1], [2, 2]), ([4, 8], [1, 2, 3])], ids=["ramp", "one", "long"]
-)
-def test_a_lone_first_frame_goes_out_with_whatever_follows_it(made, passed):
-    events, read = [*(Delivery(Chunk(1), steps, 0.0) for steps in made), "receipt"], []
-
-    async def speech():
-        for event in events:
-            read.append(event)
-            yield event
-
-    async def listen():
-        return [(event, len(read)) async for event in _prebuffered(speech())]
-
-    assert asyncio.run(listen()) == list(zip(events, passed, strict=True))
 
 
 def test_a_turns_receipt_has_each_stage_and_switches_can_change_in_mid_call(assistant):

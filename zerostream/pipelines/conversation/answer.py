@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -41,13 +41,16 @@ from zerostream.workloads.text.tools import ToolCall, join_calls
 
 log = logging.getLogger(__name__)
 
+PREBUFFER = 2
+"""Frames. With three models taking turns, a lone first frame would often run out before the next chunk."""
+
 
 class Answer:
     """`begin` starts the models, and `release` lets the events out, in either order."""
 
     def __init__(self, scope: Scope, history: History, settings: CallSettings, seed: int) -> None:
         self.scope, self.history, self.settings, self.seed = scope, history, settings, seed
-        self.id, self.over = new_id("resp"), False
+        self.id, self.over, self._due = new_id("resp"), False, 0.0
         self.items: Sequence[Item] | None = None
         """What it answers, once it has begun."""
         self.turn: Turn | None = None
@@ -62,8 +65,10 @@ class Answer:
         self._speech: Handle | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def begin(self, chat: LocalChat | ChatServer, items: Sequence[Item]) -> None:
+    def begin(self, chat: LocalChat | ChatServer, items: Sequence[Item], words: TurnWords | None) -> None:
+        """It has been due since work began on the `words` that it answers."""
         self.items, self._times["begun"] = items, time.perf_counter()
+        self._due = words.begun if words else self._times["begun"]
         self._task = self.scope.spawn(self._make(chat, items))
 
     def release(self, deliver: Callable[[Any], None], about: Any = None) -> None:
@@ -90,7 +95,7 @@ class Answer:
         calls, text, spoken, reason = list[ToolCall](), SpeakableText(), self.settings.speech is not None, None
         try:
             async with asyncio.TaskGroup() as group:
-                async with aclosing(chat.answer(self.history, items, self.settings, self.seed)) as thoughts:
+                async with aclosing(chat.answer(self.history, items, self.settings, self.seed, self._due)) as thoughts:
                     async for thought in thoughts:
                         if isinstance(thought, TextChunk):
                             self._times.setdefault("token", time.perf_counter())
@@ -122,8 +127,8 @@ class Answer:
             self._message = Item("assistant", status="in_progress", seconds=0.0 if self.settings.speech else None)
             self._deliver(OutputStarted(self._message))
             if self.settings.speech:
-                request, now = replace(self.settings.speech, seed=self.seed), time.perf_counter()
-                self._speech = self.scope.start("speech", request, self.settings.options, Priority.PROMISED, now)
+                request = replace(self.settings.speech, seed=self.seed, prebuffer=PREBUFFER)
+                self._speech = self.scope.start("speech", request, self.settings.options, Priority.PROMISED, self._due)
                 group.create_task(self._listen(self._speech))
         if self._speech:
             self._speech.send(text)
@@ -131,7 +136,7 @@ class Answer:
         self._deliver(AnswerText(text))
 
     async def _listen(self, speech: Handle) -> None:
-        async for event in _prebuffered(speech):
+        async for event in speech:
             if isinstance(event, Receipt):
                 self._receipts["speech"] = event
             elif isinstance(event, Delivery) and isinstance(chunk := event.chunk, AudioChunk) and self._message:
@@ -175,13 +180,3 @@ class Answer:
             forgotten_items=self.history.forgotten,
             receipts={**heard, **self._receipts},
         )
-
-
-async def _prebuffered(speech: Handle) -> AsyncIterator[Any]:
-    """A lone first frame waits for what follows it: with three models taking turns, it would often run out first."""
-    held = []
-    async for event in speech:
-        held.append(event)
-        if not (isinstance(event, Delivery) and event.steps == 1):
-            while held:
-                yield held.pop(0)

@@ -125,7 +125,7 @@ class Dialogue:
         if turn.words and (words := await asyncio.shield(turn.words)).text:
             items = [item for item in self.history.items if item.id != turn.id]
             self._draft = self._new_answer(self.settings)
-            self._draft.begin(self.chat, [*items, m.Item("user", words.text, turn.id)])
+            self._draft.begin(self.chat, [*items, m.Item("user", words.text, turn.id)], words)
 
     async def _transcribed(self, turn: Turn, earlier: list[asyncio.Task[None]]) -> None:
         words = await turn.words if turn.words else TurnWords()
@@ -171,7 +171,7 @@ class Dialogue:
             await asyncio.wait(self._transcribing)
         if not answer.over:
             self._credit(answer)
-            answer.begin(self.chat, list(self.history.items) if items is None else items)
+            answer.begin(self.chat, list(self.history.items) if items is None else items, answer.words)
 
     def _credit(self, answer: Answer) -> None:
         (answer.turn, answer.words), self._unanswered = self._unanswered or (None, None), None

@@ -6,7 +6,6 @@ import asyncio
 import json
 import logging
 import os
-import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -41,10 +40,12 @@ class LocalChat:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
 
-    async def answer(self, history: History, items: Sequence[Item], settings: CallSettings, seed: int) -> Thoughts:
+    async def answer(
+        self, history: History, items: Sequence[Item], settings: CallSettings, seed: int, due: float
+    ) -> Thoughts:
         request, kept = await asyncio.to_thread(self._fitted, items, settings, seed)
         history.keep(kept, items)
-        with self.scope.start("text", request, settings.options, Priority.PROMISED, time.perf_counter()) as child:
+        with self.scope.start("text", request, settings.options, Priority.PROMISED, due) as child:
             async for event in child:
                 if isinstance(event, Delivery | Receipt):
                     yield event.chunk if isinstance(event, Delivery) else event
@@ -88,7 +89,9 @@ class ChatServer:
             raise RequestError("A chat model's name needs the chat URL of its server.")
         return cls(address, model or usual_model or None, key) if (address := url or usual) else None
 
-    async def answer(self, history: History, items: Sequence[Item], settings: CallSettings, seed: int) -> Thoughts:
+    async def answer(
+        self, history: History, items: Sequence[Item], settings: CallSettings, seed: int, due: float
+    ) -> Thoughts:
         kept = items
         while sum(len(item.text) for item in kept) > REMOTE_CHARACTERS and (fewer := without_oldest(kept)):
             kept = fewer

@@ -63,6 +63,7 @@ class Transcriber:
             request = replace(await asyncio.to_thread(whisper.check, parameters, padded), shared=settings.shared)
             if seeded := whisper.weights == "seeded":
                 request = replace(request, max_steps=max(1, round(seconds * SEEDED_TOKENS)), fixed_length=True)
+            request = replace(request, prebuffer=request.max_steps + 1)  # only its end is of use, so all of it is due
             priority = Priority.PROMISED if urgent else Priority.BACKGROUND
             with self.scope.start("transcription", request, settings.options, priority, begun) as child:
                 *_, receipt = [event async for event in child]

@@ -34,7 +34,7 @@ TEXT_BLOCK = 256
 """Text is embedded this many ids at a time, when one of them is first needed. So each id has one vector."""
 MAX_AWAITED_STREAMS = 32
 """With up to this many streams the host has time to wait for the talker, so that newcomers can catch the next step."""
-PREBUFFER = {0: 1, 64: 3, 256: 7}
+PREBUFFER = {64: 3, 256: 7}
 """Among more than so many streams, the frames that a stream's first sound waits for, so that they outlast a step's
 jitter until the next chunk comes."""
 
@@ -84,6 +84,11 @@ class BatchedSpeech(BatchedSession):
     def waiting(self) -> bool:
         return self.script.waiting and self.prompt is None and self.track.idle and not self.events
 
+    @property
+    def prebuffer(self) -> int:  # type: ignore[override]
+        crowd = 0 if self.script.waiting else self.batch.streams
+        return max((frames for streams, frames in PREBUFFER.items() if crowd > streams), default=0)
+
     def send(self, message: object) -> None:
         self.script.send(message) if self.request.open_text else super().send(message)
 
@@ -101,7 +106,6 @@ class BatchedSpeech(BatchedSession):
         if self.ended or self.prompt is not None:
             return not self.ended
         if script.over or script.waiting:
-            self.track.release()
             if not script.over:
                 return False
             self.track.cut(script)
@@ -174,6 +178,8 @@ class SpeechBatch(Batch[BatchedSpeech]):
         self.first_codes = SLOTS + 1 + BUCKETS[-1] + 1
         self.sounds = F.pad(table, (0, 0, self.first_codes, 0))
         self.end_id, self.pad_id = ids.eos, tables.embedded([ids.text_pad])[0]
+        self.streams = 0
+        """In the latest step."""
         self._drawn: tuple[list[BatchedSpeech], Readback, Readback] | None = None
         self._unread: tuple[list[BatchedSpeech | None], Readback] | None = None
 
@@ -233,8 +239,8 @@ class SpeechBatch(Batch[BatchedSpeech]):
             self._read_firsts()
             if traced is not None and drawn[0].script.made > len(traced):
                 traced.append((codes[0], first_logits[0][:1], rest_logits[0][0]))
-        prebuffer = max(frames for streams, frames in PREBUFFER.items() if len(sessions) > streams)
-        self.vocoder.collect(wait=not step, prebuffer=prebuffer)
+        self.vocoder.collect(wait=not step)
+        self.streams = len(sessions)
 
     def leave(self, session: BatchedSpeech) -> None:
         super().leave(session)

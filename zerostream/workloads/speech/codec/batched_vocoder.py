@@ -38,8 +38,6 @@ class Track:
 
     def __init__(self, session: BatchedSession, vocoder: BatchedVocoder, reference: np.ndarray | None) -> None:
         self.session: BatchedSession | None = session
-        self.held: list[AudioChunk] = []
-        self.playing = False
         self.codes = [] if reference is None else list(reference)
         with vocoder.aside():
             self.state: Tensor | None = vocoder.codec.new_state()
@@ -55,12 +53,7 @@ class Track:
 
     @property
     def idle(self) -> bool:
-        return not (self.due or self.decoding or self.held)
-
-    def release(self) -> None:
-        if self.session:
-            self.session.events += self.held
-        self.held, self.playing = [], self.playing or bool(self.held)
+        return not (self.due or self.decoding)
 
     def add(self, frame: np.ndarray) -> None:
         self.codes.append(frame)
@@ -104,11 +97,8 @@ class BatchedVocoder:
             if sum(track.due[0][0] for track in left) < MAX_FRAMES // 2:  # they can share the next step's call
                 break
 
-    def collect(self, wait: bool, prebuffer: int) -> None:
-        """Hand over the chunks that are done, once their stream has `prebuffer` frames of sound in all.
-
-        Short ones are waited for, as their listeners have little in hand.
-        """
+    def collect(self, wait: bool) -> None:
+        """Hand over the chunks that are done. Short ones are waited for, as their listeners have little in hand."""
         running = self._running
         while running and (wait or len(running) > CALLS or running[0][2] is None or running[0][2].query()):
             (chunks, readback, _), wait = running.popleft(), False
@@ -119,9 +109,8 @@ class BatchedVocoder:
                 if labels is None or track.session is None or track.session.ended:
                     continue
                 if np.isfinite(heard).all():
-                    track.held.append(AudioChunk(len(codes), heard.clip(-1, 1), codes, seeded=self.seeded, **labels))
-                    if track.playing or sum(chunk.steps for chunk in track.held) >= prebuffer:
-                        track.release()
+                    chunk = AudioChunk(len(codes), heard.clip(-1, 1), codes, seeded=self.seeded, **labels)
+                    track.session.events.append(chunk)
                 else:
                     track.session.end(RunError(NOT_FINITE))
 
