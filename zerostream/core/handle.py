@@ -16,6 +16,9 @@ from zerostream.core.receipt import Receipt
 
 MAX_MESSAGES = 1_000_000
 """Sent and not yet taken, each counted by its length."""
+SIGNAL_SECONDS = 0.25
+"""The longest that a main thread may wait at a time. A GPU's libraries put the signals' handlers back with SA_RESTART,
+and after that neither Ctrl-C nor SIGTERM ends a wait."""
 
 
 class Handle:
@@ -83,8 +86,10 @@ class Handle:
             self._source = None
             threading.Thread(target=asyncio.run, args=(self._feed_async(source),), daemon=True).start()
         with self._changed:
-            if not self._changed.wait_for(lambda: self._events or self.done.is_set(), timeout):
-                return Step()
+            seconds = SIGNAL_SECONDS if timeout is None else timeout
+            while not self._changed.wait_for(lambda: self._events or self.done.is_set(), seconds):
+                if timeout is not None:
+                    return Step()
             return self._take()
 
     def __iter__(self) -> Handle:

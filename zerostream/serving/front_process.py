@@ -14,6 +14,7 @@ from multiprocessing import get_context
 import torch
 
 from zerostream.core.errors import RunError, ZerostreamError
+from zerostream.core.handle import SIGNAL_SECONDS
 from zerostream.core.progress import say
 from zerostream.serving.link import Host, LinkedService
 from zerostream.serving.service import BaseService, Service
@@ -63,7 +64,8 @@ def run_in_front(service: BaseService, front: Callable[[BaseService], object], *
     before = signal.signal(signal.SIGTERM, drain)
     try:
         with suppress(KeyboardInterrupt):
-            process.join()
+            while process.is_alive():
+                process.join(SIGNAL_SECONDS)
             if process.exitcode not in (0, -signal.SIGTERM):
                 raise RunError("The web server has stopped.")
     finally:

@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import fields
 from functools import partial
@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from zerostream.core.errors import RequestError, RunError, ZerostreamError
 from zerostream.core.events import Delivery
+from zerostream.core.handle import SIGNAL_SECONDS
 from zerostream.core.outputs import check_outputs, model_folders, write_file, writing
 from zerostream.core.receipt import Receipt
 from zerostream.media.recordings import clock_time
@@ -82,6 +83,8 @@ def to_files(args: Namespace) -> None:
         results = {file: pool.submit(transcribe, file, partial(advance, file)) for file in outs}
         try:
             for file, result in results.items():
+                while not result.done():
+                    wait([result], SIGNAL_SECONDS)
                 try:
                     line, remarks = _told(file, outs[file], result.result(), args.json)
                     bar.write(line)
