@@ -18,6 +18,7 @@ def settle() -> None:
     global _settled_in
     _settled_in = os.getpid()
     gc.freeze()
+    gc.collect()  # of nothing. The next is then due sooner, and is short: it waits for a quarter of what the last kept
 
 
 def unsettle() -> None:

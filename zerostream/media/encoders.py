@@ -100,6 +100,13 @@ class Tempo:
         return b"".join(pieces)
 
 
+class _Pieces(list[bytes]):
+    """Where a muxer's output goes."""
+
+    def write(self, piece: bytes) -> None:
+        self.append(bytes(piece))
+
+
 class AudioEncoder:
     """What `add` and then `finish` return makes one stream when joined.
 
@@ -123,7 +130,7 @@ class AudioEncoder:
         self.container: Any = None
         """PyAV's, for metadata and chapters, which must be set before the first `add`."""
         self._tempo = Tempo(speed)
-        self._pieces: list[bytes] = []
+        self._pieces = _Pieces()
         self._samples = 0
         if (format, rate, file) == (FORMATS["pcm"], SAMPLE_RATE, None):
             return
@@ -135,7 +142,7 @@ class AudioEncoder:
         options = {"fflags": "+bitexact"}  # no version stamps, and no random serial number in Ogg
         if file is None:
             options |= {"flush_packets": "1", **format.streamed}
-        self.container = av.open(self if file is None else file, "w", format=format.container, options=options)
+        self.container = av.open(self._pieces if file is None else file, "w", format=format.container, options=options)
         settings = {"flags": "+bitexact", **(format.quick if file is None else {})}
         self._stream = self.container.add_stream(format.codec, rate, settings, layout="mono")
         if bit_rate := bit_rate or format.bit_rate:
@@ -159,10 +166,6 @@ class AudioEncoder:
             self.container.close()
         return last + self._written()
 
-    def write(self, piece: bytes) -> None:
-        """Where the muxer's output goes."""
-        self._pieces.append(bytes(piece))
-
     def _encoded(self, pcm: bytes) -> bytes:
         if self.container is None or not pcm:
             return pcm
@@ -171,5 +174,6 @@ class AudioEncoder:
         return self._written()
 
     def _written(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
+        written = b"".join(self._pieces)
+        self._pieces.clear()
+        return written

@@ -42,6 +42,7 @@ class Call:
         self._begun = time.perf_counter()
         self._sending: float | None = None
         self._watcher: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def busy(self) -> bool:
@@ -139,21 +140,9 @@ class Call:
     @asynccontextmanager
     async def attended(self) -> AsyncIterator[None]:
         """Ends the call quietly if its caller leaves or stops reading. A timer for each piece would cost more."""
-        loop, limit = asyncio.get_running_loop(), self.settings.stalled_seconds
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            left = limit - (time.perf_counter() - self._sending if self._sending else 0)
-            if left > 0:
-                timer = loop.call_later(left, check)
-            else:
-                stall.reschedule(0)
-                self.backend.hang_up(self.scope)
-
-        timer = loop.call_later(limit, check)
         try:
             async with asyncio.timeout(None) as stall:
+                self._check_reader(stall)
                 yield
         except (ConnectionResetError, TimeoutError):
             self.leave()
@@ -161,7 +150,6 @@ class Call:
             self.leave()
             raise
         finally:
-            timer.cancel()
             self._close()
 
     def failed(self, error: Exception) -> HttpError:
@@ -183,10 +171,20 @@ class Call:
         while self.handles:
             self.handles.popitem()[0].cancel()
 
+    def _check_reader(self, stall: asyncio.Timeout) -> None:
+        left = self.settings.stalled_seconds - (time.perf_counter() - self._sending if self._sending else 0)
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_reader, stall)
+        else:
+            stall.reschedule(0)
+            self.backend.hang_up(self.scope)
+
     def _close(self) -> None:
         status = LEFT if self.status is None or (self.left and self.status != 101) else self.status
-        if self._watcher:
-            self._watcher.cancel()
+        # Each refers back to the call. Left to the collector, a thousand calls would stop every stream for 0.1 s.
+        for pending in filter(None, (self._watcher, self._timer)):
+            pending.cancel()
+        self._watcher = self._timer = None
         self.leave()
         self.backend.metrics.requests(self.route, status).inc()
         facts = "".join(f" {name}={value}" for name, value in self.facts.items())

@@ -121,6 +121,8 @@ class Transcript:
         return events
 
     def close(self) -> None:
+        self._hearings.clear()  # they refer back to it
+        self._next = None
         if self._reader:
             self._reader.close()
 
