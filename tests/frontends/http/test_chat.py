@@ -140,6 +140,8 @@ def test_what_is_too_deep_is_a_400(calling, field, depth):
     body = f'{{"messages": {json.dumps(TURNS)}, "{field}": {f"[{deep}]" if field == "tools" else deep}}}'
     reply = calling.http.post("/v1/chat/completions", content=body, headers={"content-type": "application/json"})
     assert reply.status_code == 400, reply.text
+    if depth in (400, 900):  # whatever Python's own limit, which a compile raises
+        assert reply.json()["error"]["message"] == "The JSON is too deep: the limit is 128 levels."
 
 
 def test_a_model_that_is_not_served_is_a_404(server, workloads):

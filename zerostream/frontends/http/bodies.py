@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from functools import cache
-from itertools import count
+from itertools import chain, count
 from typing import Annotated, Any, Self, get_origin
 
 from pydantic import (
@@ -24,6 +24,8 @@ from zerostream.frontends.http.errors import HttpError, invalid, unsupported
 
 MAX_OBJECTS = 20_000
 """In one body. The event loop validates each, and nobody else is served meanwhile."""
+MAX_NESTING = 128
+"""Levels. What is much deeper could not be pickled for another process."""
 MAX_ITEMS = 1000
 """In a list of messages or of their parts."""
 BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
@@ -123,9 +125,15 @@ def parse(text: bytes | str) -> Any:
         return content
 
     try:
-        return json.loads(text, object_hook=counted)
+        content = json.loads(text, object_hook=counted)
     except (ValueError, RecursionError) as error:
         raise HttpError(400, "invalid_json", f"This is not valid JSON: {error}.") from error
+    level: list[Any] = [[content]]
+    for _ in range(MAX_NESTING + 1):
+        members = chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        if not (level := [each for each in members if type(each) in (dict, list)]):
+            return content
+    raise invalid(None, f"The JSON is too deep: the limit is {MAX_NESTING} levels.")
 
 
 @cache

@@ -182,8 +182,9 @@ class Call:
     def _close(self) -> None:
         status = LEFT if self.status is None or (self.left and self.status != 101) else self.status
         # Each refers back to the call. Left to the collector, a thousand calls would stop every stream for 0.1 s.
-        for pending in filter(None, (self._watcher, self._timer)):
-            pending.cancel()
+        for pending in (self._watcher, self._timer):
+            if pending:
+                pending.cancel()
         self._watcher = self._timer = None
         self.leave()
         self.backend.metrics.requests(self.route, status).inc()
