@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from benchmarks.publish.results import dated, percentiles, result, table
+from benchmarks.publish.results import percentiles, result, table
 
 
 def transcription() -> str:
@@ -81,11 +81,11 @@ def conversation() -> str:
     found, keys = result("conversation"), ("from_decision_ms", "from_speech_ms", "after_interruption_ms")
     rows = [
         [
-            *(dated(row, "use"), row["calls"], row["turns"]),
+            *(row["use"], row["calls"], row["turns"]),
             *(percentiles(row[key]) for key in keys),
             row["ran_dry"],
         ]
-        for row in found["rows"]
+        for row in sorted(found["rows"], key=lambda row: row["calls"])
     ]
     header = [
         "Switches",

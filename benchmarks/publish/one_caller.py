@@ -81,12 +81,8 @@ def books() -> str:
         "gpu_mb": "GPU memory, MB",
     }
     first = found["books"][0]
-    keys = [key for key in titles if first.get(key) is not None]
-    shown = table([titles[key] for key in keys], [[f"{row[key]:,}" for key in keys] for row in found["books"]])
-    if "total_seconds" in first:
-        return f"{first['device']} and {found['cores']} CPU cores, {found['date']}.\n\n{shown}"
-    unmeasured = "This is generation alone: the time with encoding beside it has not been measured."
-    return f"{first['device']}, {found['date']}. {unmeasured}\n\n{shown}"
+    shown = table(list(titles.values()), [[f"{row[key]:,}" for key in titles] for row in found["books"]])
+    return f"{first['device']} and {found['cores']} CPU cores, {found['date']}.\n\n{shown}"
 
 
 def page() -> str:
