@@ -44,6 +44,23 @@ def test_an_answer_sounds_as_its_plain_text_does_through_the_python_api(assistan
     assert np.array_equal(found, expected)
 
 
+def test_a_turn_has_one_deadline_and_its_transcript_and_lone_first_frame_are_held(assistant, monkeypatch):
+    started, start = {}, Service.start_child
+
+    def noting(service, workload, request, options, priority, deadline):
+        started[workload] = request, deadline
+        return start(service, workload, request, options, priority, deadline)
+
+    monkeypatch.setattr(Service, "start_child", noting)
+    call = assistant.call(local=True)
+    call.hear(spoken(0.5, "name", 1))
+    until(call, m.AnswerDone)
+    (heard, _, said), deadlines = zip(*map(started.get, ("transcription", "text", "speech")), strict=True)
+    assert len(set(deadlines)) == 1
+    assert heard.prebuffer > heard.max_steps
+    assert said.prebuffer == 2
+
+
 def test_a_turns_receipt_has_each_stage_and_switches_can_change_in_mid_call(assistant):
     call, receipts = assistant.call(local=True, use="none"), []
     for use in ("none", "fusion"):
