@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from zerostream.core import threads
 from zerostream.core.errors import RequestError
 from zerostream.core.events import Delivery, Step
 from zerostream.core.parameters import END
@@ -78,13 +79,13 @@ class Handle:
             with suppress(RuntimeError):
                 self._start_feeding(asyncio.get_running_loop())
         else:
-            threading.Thread(target=self._feed, args=(pieces,), name="zerostream-input", daemon=True).start()
+            threads.start("zerostream-input", lambda: self._feed(pieces), may_block=True)
 
     def get(self, timeout: float | None = None) -> Any:
         """The next event, a `Step` if none comes in time, or None at the end."""
         if (source := self._source) is not None:
             self._source = None
-            threading.Thread(target=asyncio.run, args=(self._feed_async(source),), daemon=True).start()
+            threads.start("zerostream-input", lambda: asyncio.run(self._feed_async(source)), may_block=True)
         with self._changed:
             seconds = SIGNAL_SECONDS if timeout is None else timeout
             while not self._changed.wait_for(lambda: self._events or self.done.is_set(), seconds):

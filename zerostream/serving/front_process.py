@@ -52,6 +52,8 @@ def run_in_front(service: BaseService, front: Callable[[BaseService], object], *
         except ZerostreamError as error:
             say(f"zerostream: {error}")
             sys.exit(1)
+        finally:
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it is ending already
 
     def drain(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait

@@ -7,6 +7,7 @@ import os
 import threading
 from functools import cache, partial
 
+from zerostream.core import threads
 from zerostream.core.handle import Handle
 from zerostream.core.pipeline import Pipeline, Scope
 
@@ -46,5 +47,13 @@ async def _serve(pipeline: Pipeline, scope: Scope, handle: Handle) -> None:
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     """Threads do not survive a fork, so each worker has its own."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="zerostream-pipelines", daemon=True).start()
+
+    def run() -> None:
+        loop.run_forever()
+        for task in (tasks := asyncio.all_tasks(loop)):
+            task.cancel()
+        if tasks:
+            loop.run_until_complete(asyncio.wait(tasks))
+
+    threads.start("zerostream-pipelines", run, partial(loop.call_soon_threadsafe, loop.stop))
     return loop

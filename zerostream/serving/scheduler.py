@@ -5,7 +5,6 @@ It is one lasting thread because grad mode, CUDA streams and cuDNN's plans all b
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
 import sys
@@ -21,7 +20,7 @@ from operator import attrgetter
 import torch
 
 from optim import hardware
-from zerostream.core import collector
+from zerostream.core import collector, threads
 from zerostream.core.errors import Overloaded, RunError
 from zerostream.core.state import Priority, State
 from zerostream.serving.residency import Residency
@@ -59,8 +58,7 @@ class Scheduler:
         """When the first of those who pace themselves can go on."""
         self._unload_at: float | None = None
         """When to empty the device, if there is no job then."""
-        self._thread = threading.Thread(target=self._serve, name="zerostream-gpu", daemon=True)
-        self._thread.start()
+        threads.start("zerostream-gpu", self._serve, self.stop)
 
     def add(self, task: Task) -> None:
         task.handle.wake = partial(self._notice, weakref.ref(task))
@@ -70,10 +68,9 @@ class Scheduler:
         self._wake.set()
 
     def stop(self) -> None:
-        """Cancel everything, and wait a moment for the step in hand: torch aborts if Python ends during one."""
+        """Cancel everything, and end the thread."""
         self._stopping = True
         self._wake.set()
-        self._thread.join(5)
 
     def _prepare(self, task: Task, work: Callable[[], None]) -> None:
         def prepare() -> None:
@@ -85,7 +82,7 @@ class Scheduler:
                 self._prepared.append(task)
             self._wake.set()
 
-        threading.Thread(target=prepare, name="zerostream-prepare", daemon=True).start()
+        threads.start("zerostream-prepare", prepare)
 
     def _notice(self, held: weakref.ref[Task]) -> None:
         if task := held():
@@ -273,6 +270,4 @@ def shared() -> Scheduler:
 
 @cache
 def _scheduler_of(pid: int) -> Scheduler:
-    scheduler = Scheduler()
-    atexit.register(scheduler.stop)
-    return scheduler
+    return Scheduler()

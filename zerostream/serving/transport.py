@@ -14,11 +14,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from socket import MSG_WAITALL, socket
+from socket import MSG_WAITALL, SHUT_RD, socket
 from typing import Any, TypeVar
 
+from zerostream.core import threads
 from zerostream.core.errors import RunError, ZerostreamError
 from zerostream.core.handle import Handle
 
@@ -79,7 +81,11 @@ class Channel:
 
     def start(self, take: Callable[..., None], closed: Callable[[], None]) -> None:
         threading.Thread(target=self._write, name="zerostream-link-out", daemon=True).start()
-        threading.Thread(target=self._read, args=(take, closed), name="zerostream-link-in", daemon=True).start()
+        threads.start("zerostream-link-in", partial(self._read, take, closed), self._stop_reading)
+
+    def _stop_reading(self) -> None:
+        with suppress(OSError):
+            self._pipe.shutdown(SHUT_RD)
 
     def _write(self) -> None:
         outbox, written = self._outbox, 0.0

@@ -46,6 +46,7 @@ def serve(block, folder, *more, python=("-m", "zerostream")):
             process.wait(90)
         finally:
             process.kill()
+            print(log.read_text())  # shown if the test fails
     assert KEY not in log.read_text()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from zerostream.core import threads
 from zerostream.frontends.http import Api
 from zerostream.frontends.http.backend import STARTING
 from zerostream.frontends.http.errors import HttpError, as_http_error, draining, invalid, log
@@ -36,7 +36,7 @@ def in_front(page: gr.Blocks, api: Api, options: dict[str, Any]) -> Iterator[dic
         options["auth_dependency"] = lambda request: "caller" if api.admits(request) else None
     if torch.cuda.is_available() and not isinstance(api.service, RemoteService):  # no worker lasts to be kept warm
         api.state = STARTING
-        threading.Thread(target=_warm, args=(api,), daemon=True).start()
+        threads.start("zerostream-warm", lambda: _warm(api))
 
     async def attach() -> None:
         api.attach(page.server, (listener for server in page.server.servers for listener in server.sockets))

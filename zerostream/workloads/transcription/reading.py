@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from queue import Empty, Queue
 import numpy as np
 import torch
 
+from zerostream.core import threads
 from zerostream.media.decoding_process import decoded_apart
 from zerostream.media.recordings import BLOCK_SECONDS, PADDING_SECONDS, Losses, Recording, Samples
 from zerostream.workloads.transcription.features import LogMel
@@ -69,11 +69,12 @@ class ReadAhead(Iterator[Passage | None]):
 
     def __init__(self, reading: Reading) -> None:
         self.reading, self._ready = reading, Queue[Passage | BaseException](AHEAD)
-        self._thread = threading.Thread(target=self._read, name="zerostream-reading", daemon=True)
+        self._started = False
 
     def __next__(self) -> Passage | None:
-        if self._thread.ident is None:
-            self._thread.start()
+        if not self._started:
+            self._started = True
+            threads.start("zerostream-reading", self._read, self.close)
         try:
             found = self._ready.get_nowait()
         except Empty:
