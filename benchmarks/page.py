@@ -45,13 +45,17 @@ AudioBufferSourceNode.prototype.start = function (when) {
   window.scheduled.push({ when, now, state, seconds: this.buffer.duration });
   return start.call(this, when);
 };
-const stalled = ({ target: { currentTime: at, buffered } }) =>
-  at && window.stalls.push({ at, buffered: buffered.end(buffered.length - 1) - at });
-document.addEventListener("waiting", stalled, true);"""
+let moving = false;
+function stalled({ target: { currentTime: at, buffered, ended } }) {
+  if (moving && !ended) window.stalls.push({ at, buffered: buffered.end(buffered.length - 1) - at });
+  moving = false;
+}
+document.addEventListener("playing", () => (moving = true), true);
+for (const type of ["waiting", "pause"]) document.addEventListener(type, stalled, true);"""
 
 
 def gaps(page: Page) -> int:
-    """Sound that was scheduled late or apart from what came before it, and pictures that were waited for."""
+    """Sound that was scheduled late or apart from what came before it, and a moving picture that stopped."""
     sounds = page.evaluate("window.scheduled")
     apart = sum(abs(b["when"] - a["when"] - a["seconds"]) > 1e-6 for a, b in pairwise(sounds))
     return apart + sum(sound["when"] < sound["now"] for sound in sounds) + page.evaluate("window.stalls.length")

@@ -69,6 +69,20 @@ class TestInABrowser:
         assert max(when for when, status in seen["times"] if status == "Streaming…") > 1
         assert max(times) == pytest.approx(57 / 16, abs=0.1)
 
+    def test_the_wait_for_the_first_frame_does_not_pause_it_when_told_late(self, page, site):
+        site.video.pace.real_time = 1 / 3
+        ask_for(page, 3)
+        page.evaluate("""() => document.addEventListener("playing", ({ target: screen }) => {
+          for (const until = performance.now() + 100; performance.now() < until; );
+          screen.dispatchEvent(new Event("waiting"));
+          window.told = { moved: screen.currentTime > 0, paused: screen.paused };
+        }, { capture: true, once: true })""")
+        click(page, "Generate")
+        page.wait_for_function("video => video.readyState >= 3", arg=part(page, "screen").element_handle())
+        click(page, "Play")
+        assert page.wait_for_function("window.told").json_value() == {"moved": True, "paused": False}
+        run(page, "Stop", "Stopped.")
+
     def test_noise_waits_seeks_anywhere_and_downloads_as_the_api_gives_it(self, page, site, line, client):
         site.video.pace.real_time = 100
         ask_for(page, 120)

@@ -166,8 +166,11 @@ const output = {
   pause,
 };
 
+// Starting has a wait of its own. The clock cannot tell it apart, as it may have moved by the time the event comes.
+let started = false;
+for (const type of ["play", "playing"]) screen.addEventListener(type, () => (started = type === "playing"));
 screen.addEventListener("waiting", () => {
-  if (finished || screen.seeking || screen.currentTime === 0 || next < fragments.length) return;
+  if (finished || screen.seeking || !started || next < fragments.length) return;
   reserve = run.steerable ? BLOCK / 2 : Math.min(6, Math.max(1, 2 * reserve));
   screen.pause();
   advance();
