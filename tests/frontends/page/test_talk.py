@@ -49,9 +49,8 @@ def test_a_call_is_heard_interrupted_and_timed_and_its_switches_flip(site, tmp_p
         page.wait_for_function("document.querySelector('.zs-level').value > 0.2")
         expect(part(page, "user")).to_have_text([re.compile("long story"), re.compile("my name")])
         expect(part(page, "assistant")).to_have_text([re.compile("^Once upon"), "Fine."])
-        expect(part(page, "timing").last).to_contain_text(
-            re.compile("Answered in .* end of turn .* transcript .* first sound")
-        )
+        timed = re.compile("Answered in .* end of turn .* transcript .* first sound")
+        expect(part(page, "timing")).to_have_text([timed, timed])  # typing sooner would cut the second answer short
         part(page, "flips").get_by_label("fusion").check()
         page.get_by_label("Type a turn").fill(HOSTILE)
         click(page, "Send")

@@ -28,7 +28,7 @@ def kinds(tally):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_pipeline_gives_its_stock_picture_and_says_what_each_component_got(device, family):
+def test_a_pipeline_gives_its_stock_picture_and_says_what_each_component_got(device, family, tmp_path):
     pipe = pipes.pipeline(family).to(device)
     expected, main = draw(pipe), "unet" if family == "sdxl" else "transformer"
     graphed = optim.accelerate(pipe, "steady_graph")
@@ -38,7 +38,7 @@ def test_a_pipeline_gives_its_stock_picture_and_says_what_each_component_got(dev
     assert (tally.components[main].counts["steady_graph"] > 0) == (device.type == "cuda"), tally.skipped
     assert relative_error(tallied(draw, optim.accelerate(pipe, "fusion"))[0], expected) < 1e-4
 
-    fast = optim.accelerate(pipe, "all", store=Store(compile=False))
+    fast = optim.accelerate(pipe, "all", store=Store(tmp_path, compile=False))
     found, tally = tallied(draw, fast)
     assert 0 < relative_error(found, expected) < 0.1
     assert tally.components.keys() == {
@@ -181,9 +181,9 @@ def test_giving_up_the_originals_frees_them_and_refuses_a_merge():
         optim.accelerate(pipe, "fusion", keep_originals=False)
 
 
-def test_an_autoencoders_decode_and_encode_are_accounted_for(device):
+def test_an_autoencoders_decode_and_encode_are_accounted_for(device, tmp_path):
     vae, z = pipes.autoencoder().to(device), torch.randn(1, 4, 8, 8, device=device)
-    fast = optim.accelerate(vae, "all", store=Store(compile=False))
+    fast = optim.accelerate(vae, "all", store=Store(tmp_path, compile=False))
     for _ in range(3):
         found, tally = tallied(fast.decode, z)
         assert torch.equal(found.sample, vae.decode(z).sample)
