@@ -44,14 +44,16 @@ real = Silero.__call__
 Silero.__call__ = lambda *arguments: compute(seconds=0.3) or real(*arguments)
 call.hear(SECOND, 16_000)
 """,
-    "its own iterators": """
+    "its own iterator, beside one that is blocked": """
+model = zerostream.load("speech", "seeded-tiny")
+streams = [model.stream(iter(threading.Event().wait, None)), model.stream(map(compute, "a"))]
+""",
+    "its own asynchronous iterator": """
 async def computing():
     yield compute()
 
 model = zerostream.load("speech", "seeded-tiny")
-streams = [model.stream(iter(threading.Event().wait, None)), model.stream(map(compute, "a"))]
 threading.Thread(target=next, args=(model.stream(computing()), None), daemon=True).start()
-time.sleep(0.2)
 """,
     "freeing a server's models": """
 import socket
