@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.helpers import NONE, runner_for
+from tests.helpers import NONE, fixed, runner_for
 from zerostream.core.engine import Engine, Session
 from zerostream.core.errors import Overloaded
 from zerostream.core.events import Chunk, Ending, Step
@@ -16,6 +16,7 @@ from zerostream.core.workload import Workload
 from zerostream.serving import scheduler, tasks
 from zerostream.serving.jobs import StreamJob
 from zerostream.serving.tasks import StreamTask, Terms
+from zerostream.workloads.text import Text
 
 
 class World(Workload, Engine):
@@ -162,6 +163,35 @@ def test_a_long_turn_of_a_call_starves_nobody(monkeypatch):
     world = Turns(monkeypatch)
     world.serve([0.001, 0.002], steps=500, promised={0}, prebuffer=501)
     assert world.order.index(1) * 0.002 < 0.1
+
+
+@pytest.mark.parametrize(
+    ("length", "cached", "frames"), [(20, False, 4), (1000, False, 4), (1500, False, 9), (1500, True, 4)]
+)
+def test_only_a_prompt_of_several_pieces_waits_for_a_listener_with_time_in_hand(monkeypatch, length, cached, frames):
+    """The listener has 4 frames, or 0.3 s, as a real chat begins. It takes 9 to be half a second from being due."""
+    world, text = World(monkeypatch, lambda n: 0.002), Text("seeded-tiny")
+    (runner := runner_for(text)).load()
+    request = replace(
+        fixed(text.request("Hi", path="batched", seed=0), 1), prompt=tuple(n % 200 for n in range(length))
+    )
+
+    def chat():
+        world.scheduler.add(StreamTask(StreamJob("text", request, NONE), runner, handle := Handle(), Terms(8, None)))
+        while not handle.done.is_set():
+            world.scheduler._turn()
+        return handle.receipt
+
+    if cached:
+        chat()
+    listener = StreamTask(
+        StreamJob("world", Request(seed=0, max_steps=40), NONE), world.runner, Handle(), Terms(8, None)
+    )
+    world.scheduler.add(listener)
+    while listener.delivered < 4:
+        world.scheduler._turn()
+    assert bool(chat().details["cached_tokens"]) == cached
+    assert listener.delivered == frames
 
 
 def test_a_machine_slower_than_real_time_still_shares_itself(monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from optim import Options, kernels
+from optim.batching.buckets import BUCKETS
 from optim.batching.plan import places, upload
 from optim.layers.sampling import INVALID
 from optim.quantisation.weight_only import FP8Linear
@@ -25,13 +26,15 @@ MASK_THREADS = 32
 MASK_WAIT = 0.001
 """Seconds. How long a step that has nothing else to do waits for a mask."""
 PROMPT_SLACK = 0.5
-"""Seconds. Between two pieces of a prompt, listeners who are nearer than this to running dry go first."""
+"""Seconds. Before each piece of a prompt that has several, listeners who are nearer than this to being due go first.
+A prompt of one piece does not wait: among new listeners, one of them is nearly always that near."""
 
 
 class BatchedReply(BatchedSession):
     """With a `matcher`, it takes a step only when another thread has worked out which tokens may come next."""
 
     batch: TextBatch
+    _in_pieces = False
 
     def __init__(self, batch: TextBatch, reply: Reply, options: Options, matcher: Matcher | None = None) -> None:
         super().__init__(batch, request := reply.request, options)
@@ -58,7 +61,7 @@ class BatchedReply(BatchedSession):
 
     @property
     def slack(self) -> float:  # type: ignore[override]
-        return 0.0 if self.prompt is None else PROMPT_SLACK
+        return PROMPT_SLACK if self.prompt is not None and self._in_pieces else 0.0
 
     def ending(self) -> Ending:
         self.account()
@@ -78,6 +81,7 @@ class BatchedReply(BatchedSession):
     def _start(self, prompt: np.ndarray, salt: bytes) -> None:
         batch, request = self.batch, self.request
         batch.start(self, prompt, request.seed, [request.sampling], salt)
+        self._in_pieces = len(request.prompt) - self.cached_tokens > BUCKETS[-1]
         draw = batch.draws[0, self.slot]
         draw["bias"] = batch.no_end.data_ptr() if request.fixed_length else 0
         draw["counts"], draw["allowed"] = 0 if self.counts is None else self.counts.data_ptr(), 0
