@@ -136,6 +136,12 @@ def wrong_answers(result: dict[str, Any]) -> list[str]:
     return found + [reply for part in ("quiet", "troubled") for reply in result[part]["replies"].keys() - {"equal"}]
 
 
+def overruns(result: dict[str, Any]) -> dict[str, float]:
+    """The ms by which each wait grew more than it may."""
+    before, during = result["quiet"]["wait_ms"], result["troubled"]["wait_ms"]
+    return {key: over for key, more in LONGER_MS.items() if (over := during[key] - before[key] - more) > 0}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="seeded-1.7b", help="for speech and text; Whisper is always the tiny one")
@@ -156,8 +162,7 @@ def main() -> int:
     result = {"device": receipt["device"], "date": date.today().isoformat(), "model": args.model, **result}
     print(json.dumps(result))
     args.out.write_text(json.dumps(result, indent=1) + "\n")
-    before, during = result["quiet"]["wait_ms"], result["troubled"]["wait_ms"]
-    return int(bool(wrong_answers(result)) or any(during[key] > before[key] + more for key, more in LONGER_MS.items()))
+    return int(bool(wrong_answers(result) or overruns(result)))
 
 
 if __name__ == "__main__":

@@ -48,3 +48,11 @@ def test_it_holds_calls_with_a_real_server_whose_pipelines_have_a_process_of_the
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert (row["turns"] > 0, row["errors"]) == (True, []), (tmp_path / "log").read_text()
     assert row["from_speech_ms"][0] > 100
+
+
+@pytest.mark.parametrize(
+    ("p95", "longest", "over"), [(105, 700, {}), (110, 200, {"p95": 5}), (80, 750, {"longest": 50})]
+)
+def test_the_soak_over_http_says_by_how_much_a_wait_grew_too_long(p95, longest, over):
+    quiet, troubled = {"p95": 80, "longest": 200}, {"p95": p95, "longest": longest}
+    assert soak_http.overruns({"quiet": {"wait_ms": quiet}, "troubled": {"wait_ms": troubled}}) == over

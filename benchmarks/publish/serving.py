@@ -5,6 +5,7 @@ from __future__ import annotations
 from benchmarks.load import describe
 from benchmarks.load_chart import PUBLISHED
 from benchmarks.publish.results import percentiles, result, table, throughput
+from benchmarks.soak_http import overruns, wrong_answers
 from zerostream.compare import tables
 
 
@@ -58,9 +59,11 @@ def soak_over_http() -> str:
         [name, _counted(found[key]["replies"]), " / ".join(map(str, found[key]["wait_ms"].values()))]
         for name, key in (("By themselves", "quiet"), ("Among the trouble", "troubled"))
     ]
+    faults = [*wrong_answers(found), *(f"{key} is {ms:.1f} ms over its limit" for key, ms in overruns(found).items())]
+    verdict = f"It fails: {', '.join(faults)}." if faults else "It passes."
     return "\n\n".join(
         [
-            f"{found['device']}, {found['date']}, {found['seconds']:g} s each.",
+            f"{found['device']}, {found['date']}, {found['seconds']:g} s each. {verdict}",
             table([f"{found['bystanders']} bystanders", "Replies", "Wait p50 / p95 / longest, ms"], phases),
             table(["Trouble", "Its answers"], [[name, _counted(met)] for name, met in found["trouble"].items()]),
         ]
