@@ -1,6 +1,10 @@
+import random
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
+
+from zerostream.core import requests
 
 
 @pytest.fixture(scope="module")
@@ -39,3 +43,9 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADIO_TEMP_DIR", str(tmp_path_factory.mktemp("gradio")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_seeds(monkeypatch):
+    """A form's seed is left empty, and with some seeds random weights end before the limit that a test waits for."""
+    monkeypatch.setattr(requests, "secrets", SimpleNamespace(randbelow=random.Random(0).randrange))
