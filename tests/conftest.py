@@ -1,6 +1,8 @@
 import json
 import os
+import random
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 from optim import Options
 from tests.oracle.cases import FIXTURES, VOICE_CASES
 from tests.oracle.checkpoint import voice_layout, write_checkpoint
+from zerostream.core import requests
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
@@ -33,6 +36,12 @@ def _quiet_torch():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def repeatable_seeds(monkeypatch):
+    """For requests that cannot bring a seed. With some seeds, random weights end sooner than a test allows for."""
+    monkeypatch.setattr(requests, "secrets", SimpleNamespace(randbelow=random.Random(0).randrange))
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

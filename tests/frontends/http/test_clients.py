@@ -17,7 +17,7 @@ from zerostream.serving.catalogue import load_catalogue
 
 
 @pytest.fixture
-def server(workloads):
+def server(workloads, repeatable_seeds):
     with running({**workloads, **load_catalogue({"transcription": "seeded-tiny"}).workloads}) as server:
         yield server
 

@@ -1,10 +1,6 @@
-import random
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
-
-from zerostream.core import requests
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +42,5 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _repeatable_seeds(monkeypatch):
-    """A form's seed is left empty, and with some seeds random weights end before the limit that a test waits for."""
-    monkeypatch.setattr(requests, "secrets", SimpleNamespace(randbelow=random.Random(0).randrange))
+def _same_seeds(repeatable_seeds):
+    """A form's seed is left empty."""
