@@ -42,7 +42,7 @@ class Session:
     resume_at = 0.0
     """It is not stepped before this time of `time.perf_counter`. A session sets it to keep to a pace."""
     slack = 0.0
-    """Seconds. Listeners who are nearer than this to running dry go before it."""
+    """Seconds. Listeners who are nearer than this to being due go before it."""
     prebuffer = 0
     """As a request's, where the load calls for more."""
     crowded = False

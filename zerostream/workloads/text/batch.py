@@ -26,15 +26,14 @@ MASK_THREADS = 32
 MASK_WAIT = 0.001
 """Seconds. How long a step that has nothing else to do waits for a mask."""
 PROMPT_SLACK = 0.5
-"""Seconds. Before each piece of a prompt that has several, listeners who are nearer than this to being due go first.
-A prompt of one piece does not wait: among new listeners, one of them is nearly always that near."""
+"""Seconds. Before each piece of a prompt with more uncached rows than a step has, listeners who are nearer than this to
+being due go first. A shorter prompt does not wait: among new listeners, one of them is nearly always that near."""
 
 
 class BatchedReply(BatchedSession):
     """With a `matcher`, it takes a step only when another thread has worked out which tokens may come next."""
 
     batch: TextBatch
-    _in_pieces = False
 
     def __init__(self, batch: TextBatch, reply: Reply, options: Options, matcher: Matcher | None = None) -> None:
         super().__init__(batch, request := reply.request, options)
@@ -61,7 +60,8 @@ class BatchedReply(BatchedSession):
 
     @property
     def slack(self) -> float:  # type: ignore[override]
-        return PROMPT_SLACK if self.prompt is not None and self._in_pieces else 0.0
+        long = self.prompt is not None and len(self.request.prompt) - self.cached_tokens > BUCKETS[-1]
+        return PROMPT_SLACK if long else 0.0
 
     def ending(self) -> Ending:
         self.account()
@@ -81,7 +81,6 @@ class BatchedReply(BatchedSession):
     def _start(self, prompt: np.ndarray, salt: bytes) -> None:
         batch, request = self.batch, self.request
         batch.start(self, prompt, request.seed, [request.sampling], salt)
-        self._in_pieces = len(request.prompt) - self.cached_tokens > BUCKETS[-1]
         draw = batch.draws[0, self.slot]
         draw["bias"] = batch.no_end.data_ptr() if request.fixed_length else 0
         draw["counts"], draw["allowed"] = 0 if self.counts is None else self.counts.data_ptr(), 0
