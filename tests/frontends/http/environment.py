@@ -8,6 +8,7 @@ import venv
 from importlib.metadata import distributions
 from pathlib import Path
 
+from filelock import FileLock
 from packaging.requirements import Requirement
 
 PIPECAT = "pipecat-ai==1.19.0"
@@ -25,7 +26,9 @@ def clients_python():
     def install(*arguments):
         subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", *arguments], check=True)
 
-    if not done.exists():
+    with FileLock(f"{folder}.lock"):  # or a second worker would clear the folder under the first
+        if done.exists():
+            return python
         venv.create(folder, clear=True, symlinks=True)
         install("--no-compile", "--no-deps", PIPECAT)
         (pipecat,) = distributions(name="pipecat-ai", path=[str(path) for path in folder.glob("lib/*/site-packages")])
