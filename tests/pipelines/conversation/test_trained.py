@@ -21,7 +21,12 @@ from zerostream.workloads.transcription import smart_turn
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = f"transcription=openai/whisper-tiny,text={CHAT},speech=seeded-tiny"
 PIPECAT = """
-import sys, types, numpy as np
+import sys, types, numpy as np, onnxruntime
+class Exact(onnxruntime.SessionOptions):  # Pipecat's defaults overflow on an x86 without VNNI
+    def __init__(self):
+        super().__init__()
+        self.add_session_config_entry("session.x64quantprecision", "1")
+onnxruntime.SessionOptions = Exact
 sys.modules["pipecat_resampler"] = types.SimpleNamespace(Resampler=None, StreamResampler=None)
 from pipecat.audio.turn.smart_turn.local_smart_turn_v3 import LocalSmartTurnAnalyzerV3
 analyser = LocalSmartTurnAnalyzerV3()
@@ -68,3 +73,17 @@ def test_smart_turn_agrees_with_pipecats_own_and_hears_an_unfinished_turn(tmp_pa
     ours = [smart_turn.finished(smart_turn_folder() / smart_turn.FILE, each) for each in turns]
     assert ours == pytest.approx([float(each) for each in theirs.stdout.split()], abs=0.02)
     assert ours[0] > 0.5 > ours[1]
+
+
+@pytest.mark.slow
+def test_smart_turn_decides_on_this_cpu_as_its_graph_does_in_floats(monkeypatch):
+    import onnxruntime
+
+    weights, wholes = smart_turn_folder() / smart_turn.FILE, [turn(n, 16_000) for n in ("name", "weather", "recall")]
+    turns = [np.pad(each[:length], (4800, 1600)) for each in wholes for length in (None, len(each) // 2)]
+    ours = [smart_turn.finished(weights, each) > 0.5 for each in turns]
+    unfused = onnxruntime.SessionOptions()
+    unfused.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    loaded = onnxruntime.InferenceSession(weights, unfused), smart_turn._load(weights)[1]
+    monkeypatch.setattr(smart_turn, "_load", lambda _: loaded)
+    assert ours == [smart_turn.finished(weights, each) > 0.5 for each in turns] == [True, False] * 3

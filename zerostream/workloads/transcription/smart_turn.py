@@ -48,5 +48,7 @@ def _load(weights: Path) -> tuple[Any, Any]:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1  # calls run side by side instead
+    # The weights are int8. Without VNNI, x86's default kernels for them overflow, by enough to change decisions.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
     return session, WhisperFeatureExtractor(chunk_length=SECONDS)
