@@ -26,6 +26,12 @@ def pytest_configure(config):
     os.environ.setdefault("ZEROSTREAM_PACKAGES", str(config.rootpath / ".pytest_cache" / "aoti"))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    early = {item.path for item in items if item.get_closest_marker("early")}
+    items.sort(key=lambda item: item.path not in early)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

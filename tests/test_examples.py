@@ -35,6 +35,7 @@ def words(text):
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_trained_whisper_transcribes_the_clip():
     pytest.importorskip("av")
     output, said = run_example("whisper_stream.py", "--pairs", "2", "--model", downloaded("openai/whisper-tiny"))

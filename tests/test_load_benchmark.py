@@ -34,6 +34,7 @@ def test_it_measures_a_real_server(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_among_every_troublemaker_the_bystanders_get_their_own_replies(tmp_path):
     with soak_http.server("seeded-tiny", tmp_path / "log") as url:
         result = soak_http.soak(url, seconds=3, bystanders=2, steps=2)

@@ -21,6 +21,7 @@ def speech(device):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.early
 def test_each_engages_what_it_claims_and_stays_close_to_the_baseline(speech, device):
     runner, request = runner_for(speech, device), fixed(speech.request("Hello there.", seed=1), 4)
     baseline, codes = runner.engine.trace(request, NONE), {}

@@ -81,6 +81,7 @@ def test_a_conversation_remembers_and_equals_transformers(text, runner, generate
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_after_7000_tokens_greedy_replies_equal_transformers_from_a_cold_cache_and_a_warm_one(text, runner, generate):
     chance, things = random.Random(0), ("salt", "wool", "bread", "rope", "tea", "iron", "glass")
     log = "".join(f"On day {n} we sold {chance.randrange(99)} sacks of {chance.choice(things)}. " for n in range(470))

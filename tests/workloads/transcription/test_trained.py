@@ -145,6 +145,7 @@ def test_the_error_rate_is_a_true_one_or_withheld(whisper_tiny, tiny_runner):
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_a_comparison_scores_both_arms_when_it_has_the_true_words(whisper_tiny, tiny_runner):
     request = replace(whisper_tiny.request(DASHWOOD, "en", reference_text=DASHWOOD_WORDS), max_steps=48)
     whisper_tiny.load()
