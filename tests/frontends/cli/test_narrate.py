@@ -373,9 +373,10 @@ def test_a_bad_file_is_refused_before_any_work(capsys, monkeypatch, command, cau
     ],
     ids=range(4),
 )
-def test_a_write_that_fails_leaves_the_file_that_was_there(capsys, command):
+def test_a_write_that_fails_leaves_the_file_that_was_there(capsys, monkeypatch, command):
     resource, out = pytest.importorskip("resource"), Path(command.split()[-1])
     out.write_text("mine")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or a first import would leave its .pyc cut short
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
