@@ -145,6 +145,7 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.slow
 def test_an_extreme_value_in_any_field_is_served_or_refused(server, workloads, name):
     route, usual, theirs = ROUTES[name]
     cases, chance, statuses = extremes(workloads.get(name, workloads["speech"]), theirs), random.Random(0), {}

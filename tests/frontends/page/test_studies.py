@@ -77,6 +77,7 @@ def test_a_blind_comparison_shows_no_figure_until_reveal_and_its_report_opens_ag
     expect(page.locator("#results")).to_contain_text(f"From a file, not live{HOSTILE}")
 
 
+@pytest.mark.slow
 def test_an_ablation_can_be_stopped_and_run_again_for_a_chart_verdicts_and_code(page, site):
     choose_example(page, 3)
     click(page, "Ablate", "tab")

@@ -45,6 +45,7 @@ def test_each_engages_what_it_claims_and_stays_close_to_the_baseline(speech, dev
 
 
 @pytest.mark.parametrize("residual", [1, 6e4])
+@pytest.mark.slow
 def test_a_huge_activation_in_the_predictor_stays_finite_and_close(speech, device, residual):
     """The trained predictor's SwiGLU product reaches 1.8e5 in layer 2, which random weights never show.
 

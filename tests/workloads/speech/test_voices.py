@@ -48,6 +48,7 @@ def test_only_new_frames_are_heard_and_they_continue_the_reference(device, tuned
     ("model", "given"),
     [("design", {"instruct": "Low."}), ("base", {"voice": VOICE}), ("base", {"voice": VOICE, "stream_text": True})],
 )
+@pytest.mark.slow
 def test_every_switch_engages_and_stays_close(device, model, given):
     speech = Speech(f"seeded-tiny-{model}")
     runner, request = runner_for(speech, device), fixed(speech.request("Hello there. " * 30, seed=1, **given), 4)
