@@ -29,7 +29,8 @@ SHARED_BYTES = {90: 227 * 1024, 120: 99 * 1024}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [90, 120])
+@pytest.mark.early
+@pytest.mark.parametrize("architecture", [pytest.param(90, marks=pytest.mark.exhaustive), 120])
 def test_every_kernel_compiles_and_fits_in_the_shared_memory_of_every_card(architecture, monkeypatch):
     built = {}
 
