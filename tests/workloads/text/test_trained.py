@@ -81,14 +81,16 @@ def test_a_conversation_remembers_and_equals_transformers(text, runner, generate
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("days", "tokens"), [(150, 2000), pytest.param(470, 7000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("days", "tokens", "path"), [(150, 2000, "batched"), pytest.param(470, 7000, "auto", marks=pytest.mark.exhaustive)]
+)
 def test_after_a_long_prompt_greedy_replies_equal_transformers_from_a_cold_cache_and_a_warm_one(
-    text, runner, generate, days, tokens
+    text, runner, generate, days, tokens, path
 ):
     chance, things = random.Random(0), ("salt", "wool", "bread", "rope", "tea", "iron", "glass")
     log = "".join(f"On day {n} we sold {chance.randrange(99)} sacks of {chance.choice(things)}. " for n in range(days))
     question = f"{log}\nWhat kind of document is this?"
-    request = text.request(question, max_tokens=12, temperature=0, path="batched" if tokens < 4096 else "auto")
+    request = text.request(question, max_tokens=12, temperature=0, path=path)
     cold, warm = (run(runner, request, Options(fusion=True)).receipt.details for _ in range(2))
     assert cold["prompt_tokens"] > tokens
     assert cold["text"] == warm["text"] == generate(question, 12) != ""
